@@ -1,0 +1,1 @@
+"""Measure and steer client drift in Flower."""

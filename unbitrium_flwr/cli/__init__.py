@@ -1,0 +1,33 @@
+"""The `unbitrium-flwr` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from unbitrium_flwr._extras import MissingExtraError, needs_simulation_extra
+from unbitrium_flwr.cli import fit, partition
+
+COMMANDS = {"partition": partition, "fit": fit}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    parser = argparse.ArgumentParser(
+        prog="unbitrium-flwr", description="Client drift studies and partitions for Flower."
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(
+            subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        with needs_simulation_extra(f"`unbitrium-flwr {arguments.command}`"):
+            COMMANDS[arguments.command].run(arguments)
+    except (MissingExtraError, OSError, RuntimeError, ValueError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
