@@ -1,0 +1,34 @@
+"""Split labelled rows among clients by a mixture of Dirichlet-multinomials (MoDM).
+
+Importing this package loads NumPy only. `MoDM` loads flwr-datasets on first access.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from unbitrium_flwr.partitioning.diagnostics import Diagnostics
+from unbitrium_flwr.partitioning.mixture import Mixture
+from unbitrium_flwr.partitioning.parsing import parse_mixture
+from unbitrium_flwr.partitioning.presets import PRESETS
+from unbitrium_flwr.partitioning.sampler import MoDMSampler
+from unbitrium_flwr.partitioning.sizes import LogNormalSizes
+
+if TYPE_CHECKING:
+    from unbitrium_flwr.partitioning.partitioner import MoDM
+
+__all__ = [
+    "PRESETS",
+    "Diagnostics",
+    "LogNormalSizes",
+    "Mixture",
+    "MoDM",
+    "MoDMSampler",
+    "parse_mixture",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "MoDM":
+        from unbitrium_flwr.partitioning.partitioner import MoDM
+
+        return MoDM
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
