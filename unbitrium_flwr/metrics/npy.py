@@ -1,0 +1,73 @@
+"""Read and write the `.npy` bytes in which Flower carries arrays, without copying them."""
+
+import math
+from functools import lru_cache
+from io import BytesIO
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+_MAX_HEADER = 10_000  # NumPy's own limit
+
+
+class Header(NamedTuple):
+    """What the start of an `.npy` file says about the rest."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    fortran: bool
+    offset: int
+    nbytes: int
+
+
+def read_header(data: bytes) -> Header:
+    """Parse the header, and check it against the bytes that are really there.
+
+    Raises ValueError unless `data` is one whole array of numbers. Nothing is allocated
+    on the header's word, and nothing is unpickled.
+    """
+    start = 10 if data[6:7] == b"\x01" else 12
+    end = start + int.from_bytes(data[8:start], "little")
+    header = _parse(bytes(data[: min(end, _MAX_HEADER)]))
+    if len(data) != header.offset + header.nbytes:
+        raise ValueError("its header does not match its length")
+    return header
+
+
+@lru_cache(maxsize=1024)
+def _parse(head: bytes) -> Header:
+    stream = BytesIO(head)
+    readers = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
+    readers[3, 0] = readers[2, 0]  # the same but for the text encoding of field names
+    try:
+        shape, fortran, dtype = readers[npy_format.read_magic(stream)](stream)
+    except Exception:  # a damaged header escapes NumPy as many kinds of error
+        raise ValueError("its bytes are not a NumPy array") from None
+    if dtype.kind not in "biufc":
+        raise ValueError("it does not hold numbers")
+    try:
+        np.broadcast_to(np.empty((), dtype), shape)
+    except (ValueError, TypeError, OverflowError):
+        raise ValueError("its header claims an impossible shape") from None
+    return Header(dtype, shape, fortran, stream.tell(), math.prod(shape) * dtype.itemsize)
+
+
+def view(data: bytes) -> np.ndarray:
+    """Return a read-only array over `.npy` bytes."""
+    dtype, shape, fortran, offset, _ = read_header(data)
+    return np.ndarray(shape, dtype, data, offset, order="F" if fortran else "C")
+
+
+@lru_cache(maxsize=1024)
+def header_for(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
+    """Return the header that `np.save` writes for a C-ordered array."""
+    stream = BytesIO()
+    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    npy_format.write_array_header_1_0(stream, fields)
+    return stream.getvalue()
+
+
+def encode(array: np.ndarray) -> bytes:
+    """Return an array as C-ordered `.npy` bytes."""
+    return b"".join((header_for(array.dtype, array.shape), array.ravel().data))

@@ -1,0 +1,180 @@
+"""The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
+
+from unbitrium_flwr.metrics import BAND_EDGES
+from unbitrium_flwr.metrics.selection import Patterns
+from unbitrium_flwr.strategies import records
+from unbitrium_flwr.strategies.message_inbox import MessageInbox
+from unbitrium_flwr.strategies.report import logger
+from unbitrium_flwr.strategies.rounds import Rounds, Wrapper
+from unbitrium_flwr.strategies.traits import Traits
+
+_HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
+
+
+class DriftStrategy(Wrapper, Strategy):
+    """Add drift metrics and protection from broken clients to any Message API strategy.
+
+    Parameters
+    ----------
+    inner : flwr.serverapp.strategy.Strategy
+        The strategy that samples clients and aggregates their replies.
+    include : str or iterable of str
+        Names or glob patterns of arrays that count towards drift, whatever the defaults and
+        `exclude` say. By default integers and normalisation statistics do not.
+    exclude : str or iterable of str
+        Names or glob patterns of arrays that do not count. They are aggregated all the same.
+    min_clients : int
+        With fewer usable replies than this, only the means and the severity are reported, and
+        no drift at all for a single reply. 1 reports everything.
+    by_layer : bool
+        Also report each array's mean drift, as ``drift-layer/NAME``.
+    normalize_rounds : bool
+        Report drift as a multiple of the first round's mean, in place of raw magnitudes.
+    band_edges : sequence of 4 floats
+        The mean relative drift at which Low, Moderate, High and Severe begin.
+
+    Examples
+    --------
+    >>> from flwr.serverapp.strategy import FedProx
+    >>> strategy = DriftStrategy(FedProx(proximal_mu=0.1), by_layer=True)
+    >>> strategy.inner.proximal_mu
+    0.1
+    """
+
+    def __init__(
+        self,
+        inner: Strategy,
+        *,
+        include: Patterns = (),
+        exclude: Patterns = (),
+        min_clients: int = 4,
+        by_layer: bool = False,
+        normalize_rounds: bool = False,
+        band_edges: Sequence[float] = BAND_EDGES,
+    ) -> None:
+        if not isinstance(inner, Strategy):
+            raise TypeError(
+                f"DriftStrategy wraps an instance of a flwr.serverapp.strategy class, got {inner!r}"
+                ". For flwr.server.strategy, which has aggregate_fit, use LegacyDriftStrategy."
+            )
+        self.inner = inner
+        self._rounds = Rounds(
+            Traits(inner, FedAvg, hooks=("aggregate_train", "_check_and_log_replies")),
+            include=include,
+            exclude=exclude,
+            min_clients=min_clients,
+            by_layer=by_layer,
+            normalize_rounds=normalize_rounds,
+            band_edges=band_edges,
+        )
+        self._also_sent: dict[str, ArrayRecord] = {}
+        self._failed_rounds: int | None = None  # counted in start(), until a client succeeds
+
+    def summary(self) -> None:
+        """Log the configuration."""
+        logger.info("\t├──> Measuring client drift around %s", type(self.inner).__name__)
+        self.inner.summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Return the inner strategy's messages, and note the model that they carry."""
+        model = records.to_tensors(arrays)
+        messages = list(self.inner.configure_train(server_round, arrays, config, grid))
+        key = self._rounds.traits.setting("arrayrecord_key", "arrays")
+        self._also_sent = records.records_of(messages[0].content, ArrayRecord) if messages else {}
+        if key not in self._also_sent:
+            key = next((k for k, record in self._also_sent.items() if record is arrays), key)
+        sent = self._also_sent.pop(key, arrays)
+        # A subclass may send a part of the model, or a changed one, and clients start from that.
+        if sent is not arrays and all(m.content.get(key) == sent for m in messages):
+            model = (model if sent.keys() <= model.keys() else {}) | records.to_tensors(sent)
+        self._rounds.begin(model, len(messages))
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Screen the replies, measure their drift, and aggregate the usable ones.
+
+        Returns
+        -------
+        arrays : ArrayRecord or None
+            The next global model, or None if the old one stays.
+        metrics : MetricRecord or None
+            The inner strategy's metrics and the drift metrics; None if nobody was asked.
+        """
+        inbox = MessageInbox(self.inner, self._rounds.traits, replies)
+        inbox.read_metrics(training=True)
+        inbox.read_arrays(self._rounds.sent, self._also_sent)
+        model, metrics = self._rounds.finish(server_round, inbox)
+        if self._failed_rounds is not None and metrics:
+            self._failed_rounds = self._failed_rounds + 1 if self._rounds.failure else None
+            self._raise_after(_HOPELESS_AFTER)
+        arrays = None if model is None else records.to_record(model, like=inbox.result)
+        return arrays, MetricRecord(metrics) if metrics else None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Return the inner strategy's messages."""
+        return self.inner.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Have the inner strategy aggregate the usable replies."""
+        inbox = MessageInbox(self.inner, self._rounds.traits, replies)
+        inbox.read_metrics(training=False)
+        accepted = self._rounds.screen_evaluation(server_round, inbox.replies, inbox.tie_break)
+        if accepted is None:
+            return None
+        messages = [inbox.message(reply) for reply in accepted]
+        return self.inner.aggregate_evaluate(server_round, messages + inbox.failed)
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        """Run the rounds, with the arguments of the inner strategy's `start`.
+
+        Raises
+        ------
+        RuntimeError
+            With the clients' error, if none gave a usable reply in the whole run or in its
+            first five rounds.
+        """
+        overridden = type(self.inner).start is not Strategy.start
+        start = self._inner_calling_back().start if overridden else super().start
+        self._failed_rounds = 0
+        try:
+            result = start(grid, initial_arrays, *args, **kwargs)
+            self._raise_after(1)
+        finally:
+            self._failed_rounds = None
+        if isinstance(result, Result) and not result.arrays:
+            result.arrays = initial_arrays
+        return result
+
+    def _raise_after(self, rounds: int) -> None:
+        if (self._failed_rounds or 0) >= rounds:
+            raise RuntimeError(
+                f"Every client failed in all {self._failed_rounds} round(s): {self._rounds.failure}"
+            )
+
+    def _inner_calling_back(self) -> Strategy:
+        """Return a twin of the inner strategy, sharing its state, whose steps are the wrapper's.
+
+        A subclass's own `start` loop then runs as written, and still gets drift and screening.
+        """
+        steps = ("configure_train", "aggregate_train", "aggregate_evaluate")
+        cls = type(self.inner)
+        twin: Strategy = object.__new__(
+            type(cls.__name__, (cls,), {step: staticmethod(getattr(self, step)) for step in steps})
+        )
+        twin.__dict__ = self.inner.__dict__
+        return twin
