@@ -54,7 +54,7 @@ def _refill(
     while True:
         classes = np.flatnonzero(spare)
         allowed = groups.allowed[:, classes]
-        clients = np.flatnonzero((owed > 0) & allowed.any(axis=1)[groups.of_client])
+        clients = np.flatnonzero(owed * allowed.sum(axis=1)[groups.of_client])
         if not clients.size:
             return
         cells = np.ix_(clients, classes)
@@ -98,8 +98,7 @@ def deal_rows(
     """Pick random rows to match `counts`: client after client, each one's in random order."""
     cells = np.flatnonzero(counts > 0)
     seats = np.repeat((cells % len(supply)).astype(codes.dtype), counts.ravel()[cells])
-    # On codes of 8 or 16 bits NumPy's stable sort is a radix sort, so this is linear.
-    pools = np.split(np.argsort(codes, kind="stable"), np.cumsum(supply))
+    pools = np.split(_order_by_class(codes), np.cumsum(supply))
     picked = []
     for pool, demand in zip(pools, counts.sum(axis=0), strict=False):
         if replace:
@@ -108,9 +107,21 @@ def deal_rows(
             rng.shuffle(pool)
             picked.append(pool[:demand])
     rows = np.empty(len(seats), np.int64)
-    rows[np.argsort(seats, kind="stable")] = np.concatenate(picked)
+    rows[_order_by_class(seats)] = np.concatenate(picked)
     start = 0
     for end in np.cumsum(counts.sum(axis=1)).tolist():
         rng.shuffle(rows[start:end])
         start = end
     return rows
+
+
+def _order_by_class(codes: NDArray[np.integer]) -> Ints:
+    """Return a stable argsort, by the quickest of NumPy's sorts for the number of classes."""
+    if codes.itemsize == 1:
+        return np.argsort(codes, kind="stable")
+    keys = codes.astype(np.int64)
+    keys <<= 32
+    keys |= np.arange(len(codes))
+    keys.sort()
+    keys &= (1 << 32) - 1
+    return keys

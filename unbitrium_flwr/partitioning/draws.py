@@ -54,7 +54,7 @@ def draw_shares(
 
     def draw(block: slice) -> None:
         rng = generator(seed, Stream.SHARES, block.start)
-        gammas = rng.standard_gamma(alphas[components[block]])
+        gammas = _gammas(alphas[components[block]], rng)
         tiny = may_underflow[components[block]]
         if tiny.any():
             gammas[tiny] = _rescaled_gammas(alphas[components[block][tiny]], rng)
@@ -77,7 +77,8 @@ def round_shares(
     offsets = (rng.integers(1 << 16, size=(len(shares), 1)) + 0.5) / (1 << 16)
 
     def split(block: slice) -> None:
-        edges = np.cumsum(shares[block], axis=1, dtype=np.float64)
+        edges = shares[block].astype(np.float64, order="C")
+        np.cumsum(edges, axis=1, out=edges)
         edges *= totals[block, None] / edges[:, -1:]
         edges += offsets[block]
         whole = edges.astype(np.int32)
@@ -86,6 +87,29 @@ def round_shares(
 
     _in_blocks(split, shares.shape)
     return counts
+
+
+def _gammas(alphas: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:
+    """Draw exactly from Gamma(alpha), faster than NumPy does for alphas below 1.
+
+    A generalised exponential, whose distribution function is (1 - e^-x)^alpha, is proposed
+    for all cells at once and accepted with chance ((1 - e^-x) / x)^(1 - alpha): 88% or more on
+    average. NumPy draws the rest.
+    """
+    redo = alphas >= 1
+    if redo.mean() > 0.25:
+        return rng.standard_gamma(alphas)
+    # A zero alpha gives 0 / 0 in the test, which accepts its draw of 0.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        root = np.log(rng.random(alphas.shape))
+        root /= alphas
+        np.exp(root, out=root)
+        gammas = -np.log1p(-root)
+        np.log(np.divide(gammas, root, out=root), out=root)
+        root *= 1 - alphas
+    cells = np.flatnonzero(redo | (root > rng.standard_exponential(alphas.shape)))
+    gammas.put(cells, rng.standard_gamma(alphas.take(cells)))
+    return gammas
 
 
 def _rescaled_gammas(alphas: NDArray[np.float64], rng: np.random.Generator) -> NDArray[np.float64]:

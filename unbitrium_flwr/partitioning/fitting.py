@@ -101,9 +101,9 @@ def fit_mixture(
     found, scores = search(data, num_components)
     order = np.argsort(-found.weights, kind="stable")
     membership = found.membership[order]
-    alphas = np.zeros((len(order), len(classes)))
+    alphas = np.zeros((len(order), counts.shape[1]))
     alphas[:, classes] = np.exp(found.log_alphas[order])
-    assignments = np.full(len(clients), -1)
+    assignments = np.full(len(counts), -1)
     assignments[clients] = membership.argmax(axis=0)
     members = membership.sum(axis=1) + 1e-9
     sizes = _fit_sizes(data.counts.sum(axis=1), membership)

@@ -1,7 +1,6 @@
 """Turn labels of any kind into class numbers."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,10 +35,8 @@ class Labels:
         return len(self.codes) - int(self.supply.sum())
 
     def fingerprint(self) -> str:
-        """Return a SHA-256 digest of the class names and of every row's class, in order."""
-        digest = hashlib.sha256(json.dumps(self.names).encode())
-        digest.update(self.codes.astype("<u4").tobytes())
-        return digest.hexdigest()
+        """Return a SHA-256 digest of every row's class number, in order."""
+        return hashlib.sha256(self.codes.astype("<u4").tobytes()).hexdigest()
 
     def in_order_of(self, names: Sequence[str]) -> "Labels":
         """Renumber the classes to follow another split's."""

@@ -20,8 +20,8 @@ LOG_ALPHA_LIMIT = np.log(1e6)
 # a component with little evidence near the pooled fit and let go of one with much.
 _FREEDOM = 3.0
 _CONCENTRATION_SCALE = 1.0
-_SHAPE_SCALE = 0.25
-_PRIOR_CLIENTS = 2.0
+_SHAPE_SCALE = 0.15
+_PRIOR_CLIENTS = 1.0
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,7 @@ class Likelihood:
         """Maximise the posterior from a starting point, with L-BFGS."""
         start = self.estimate(weights, log_alphas, centre)
         # Scaling by the rough curvature lets large and small components converge together.
-        members = start.membership.sum(axis=1, keepdims=True)
-        alphas = np.exp(log_alphas)
-        curvature = np.column_stack([members / 2, members * alphas / (1 + alphas)])
-        scale = np.sqrt(curvature + 1)
+        scale = np.sqrt(curvature(start))
 
         def evaluate(point: Floats) -> Estimate:
             table = point.reshape(scale.shape) / scale
@@ -120,6 +117,13 @@ class Likelihood:
         members = found.membership.sum(axis=1) + _PRIOR_CLIENTS
         by_weights = members - members.sum() * found.weights
         return np.column_stack([by_weights, by_alphas + _log_prior(found.log_alphas - centre)[1]])
+
+
+def curvature(found: Estimate) -> Floats:
+    """Return the posterior's rough curvature along each log weight (first column) and log alpha."""
+    members = found.membership.sum(axis=1, keepdims=True)
+    alphas = np.exp(found.log_alphas)
+    return 1 + members * np.column_stack([np.full(len(alphas), 0.5), alphas / (1 + alphas)])
 
 
 def _with_total(log_alphas: Floats) -> Floats:

@@ -292,7 +292,8 @@ class MoDMSampler:
             training = self._source._result()
             labels = labels.in_order_of(training.labels.names)
             shares, alphas = training.shares(), self._alphas_for(labels)
-            wish = SizeWish(np.ones(self.num_clients, np.int64), np.diff(training.offsets) * 1.0)
+            sizes = training.counts.sum(axis=1, dtype=np.float64)
+            wish = SizeWish(np.ones(self.num_clients, np.int64), sizes)
         else:
             alphas, wish = self._alphas_for(labels), self._wish
             shares = draw_shares(alphas, self.assignments, self.seed)

@@ -5,7 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from unbitrium_flwr.partitioning.likelihood import LOG_ALPHA_LIMIT, Estimate, Floats, Likelihood
+from unbitrium_flwr.partitioning.likelihood import (
+    LOG_ALPHA_LIMIT,
+    Estimate,
+    Floats,
+    Likelihood,
+    curvature,
+)
 
 MOST_COMPONENTS = 40
 _SEARCH_CLIENTS = 4000
@@ -31,7 +37,7 @@ def search(data: Likelihood, num_components: int | None) -> tuple[Estimate, dict
     for size in range(2, (num_components or min(MOST_COMPONENTS, len(data.counts))) + 1):
         starts = _starts(sample.counts, found[size - 1], rng)
         trials = [sample.climb(*start, centre, _TRIAL_STEPS) for start in starts]
-        best = max(trials, key=lambda trial: trial.log_posterior)
+        best = max(trials, key=_evidence)
         best = found[size] = sample.climb(best.weights, best.log_alphas, centre, _FULL_STEPS)
         scores[size] = _bic(data.estimate(best.weights, best.log_alphas, centre))
         if not num_components and size - best_size(scores) >= _PATIENCE:
@@ -43,6 +49,14 @@ def search(data: Likelihood, num_components: int | None) -> tuple[Estimate, dict
 def best_size(scores: dict[int, float]) -> int:
     """Return the number of components with the lowest BIC."""
     return min(scores, key=scores.__getitem__)
+
+
+def _evidence(found: Estimate) -> float:
+    """Approximate the log of the posterior mass around a peak, by Laplace's method.
+
+    The highest peak often halves a large component along its noise, and is narrow.
+    """
+    return found.log_posterior - np.log(curvature(found)).sum() / 2
 
 
 def _bic(found: Estimate) -> float:
@@ -77,7 +91,9 @@ def _starts(
     yield from_clusters(cluster)
 
     # Components may share their mean and differ only in concentration, which k-means cannot see.
-    for parent in np.argsort(-smaller.weights)[:2]:
+    for parent in sorted(
+        {smaller.weights.argmax(), np.exp(smaller.log_alphas).sum(axis=1).argmin()}
+    ):
         weights = np.append(smaller.weights, smaller.weights[parent] / 3)
         weights[parent] -= weights[-1]
         log_alphas = np.vstack([smaller.log_alphas, smaller.log_alphas[parent] - 0.8])

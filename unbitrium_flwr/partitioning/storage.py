@@ -27,7 +27,15 @@ class SavedPartition:
 
     def attach(self, labels: Labels) -> Partition:
         """Return the partition, if these are its labels."""
-        if labels.fingerprint() != self.header["fingerprint"]:
+        names = tuple(self.header["class_names"])
+        numbers = tuple(map(str, range(len(names))))
+        if set(labels.names) <= set(names):
+            labels = labels.in_order_of(names)
+        # Plain class numbers stand for any names.
+        same_classes = labels.names in (names, numbers) or (
+            names == numbers and len(labels.names) == len(names)
+        )
+        if not same_classes or labels.fingerprint() != self.header["fingerprint"]:
             raise ValueError(
                 f"The saved partition was made from other labels ({self.header['num_rows']:,} "
                 f"rows; these have {len(labels.codes):,}). Use the same data set and class "
@@ -44,6 +52,7 @@ def write_partition(
     header = {
         "version": PARTITION_VERSION,
         "fingerprint": partition.labels.fingerprint(),
+        "class_names": partition.labels.names,
         "num_rows": len(partition.labels.codes),
         "moved_rows": partition.moved_rows,
         **settings,

@@ -52,7 +52,7 @@ def route(flow: Ints, demand: Ints, allowed: Mask, supply: Ints) -> Mask:
         spare -= taken
         short[group] -= reachable[-1]
     stuck = np.zeros(len(flow), bool)
-    for group in np.flatnonzero(short > 0):
+    for group in np.flatnonzero(short > 0).tolist():
         while short[group] > 0 and not stuck[group]:
             takers, classes = _find_chain(flow, group, allowed, spare > 0, stuck)
             if takers:
