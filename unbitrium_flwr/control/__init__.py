@@ -1,0 +1,1 @@
+"""From a round's summary to the next round's settings."""

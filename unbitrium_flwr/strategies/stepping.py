@@ -1,0 +1,94 @@
+"""A base for strategies that move the global model by a weighted sum of the clients' updates."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg
+
+from unbitrium_flwr.metrics.selection import Selection
+from unbitrium_flwr.strategies.records import canonical_order, records_of, view_array
+from unbitrium_flwr.strategies.report import logger
+
+
+def metrics_of(content: RecordDict) -> Mapping[str, Any]:
+    """Return a reply's metrics, whatever their record is called."""
+    return next(iter(records_of(content, MetricRecord).values()), {})
+
+
+def trained_names(model: ArrayRecord) -> list[str]:
+    """Return the names of the arrays that gradients move: no counters, no statistics."""
+    return Selection().choose({name: view_array(array) for name, array in model.items()})
+
+
+def combine(start: Array, terms: Iterable[tuple[float, Array]], *, as_updates: bool) -> Array:
+    """Return start + sum(factor * array), or start + sum(factor * (array - start))."""
+    base = view_array(start)
+    total, factors = np.zeros(base.shape, np.result_type(base, np.float64)), 0.0
+    for factor, array in terms:
+        total += np.multiply(view_array(array), factor, dtype=total.dtype)
+        factors += factor
+    total += np.multiply(base, 1 - factors if as_updates else 1, dtype=total.dtype)
+    return Array(np.asarray(total if base.dtype.kind in "fc" else np.rint(total), base.dtype))
+
+
+class SteppingStrategy(FedAvg):
+    """FedAvg's sampling and metrics, with the step left to a subclass."""
+
+    _model: ArrayRecord
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Sample as FedAvg does, and remember the model that goes out."""
+        self._model = arrays
+        return super().configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Take the step. Counters and normalisation statistics are averaged as in FedAvg."""
+        usable = self._usable(server_round, replies)
+        contents = [reply.content for reply in usable]
+        weights = np.array([metrics_of(c)[self.weighted_by_key] for c in contents], dtype=float)
+        if not weights.sum():
+            return None, None
+        shares = weights / weights.sum()
+        factors = self._step_factors(server_round, usable, shares)
+        trained = set(trained_names(self._model))
+        models = [content[self.arrayrecord_key] for content in contents]
+        stepped = ArrayRecord()
+        for name, start in self._model.items():
+            pairs = zip(factors if name in trained else shares, models, strict=True)
+            terms = [(factor, model[name]) for factor, model in pairs if name in model]
+            stepped[name] = combine(start, terms, as_updates=True)
+        return stepped, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+
+    def _usable(self, server_round: int, replies: Iterable[Message]) -> list[Message]:
+        usable, faults = [], []
+        for reply in canonical_order(replies):
+            fault = reply.error.reason if reply.has_error() else self._fault(reply.content)
+            if fault is None:
+                usable.append(reply)
+            else:
+                faults.append(fault)
+        if faults:
+            name, count = type(self).__name__, len(faults)
+            logger.warning(
+                "Round %s: %s left out %d replies: %s", server_round, name, count, faults[0]
+            )
+        return usable
+
+    def _fault(self, content: RecordDict) -> str | None:
+        """Say why a reply cannot be used."""
+        if self.arrayrecord_key not in content or self.weighted_by_key not in metrics_of(content):
+            return f"no {self.arrayrecord_key!r} record or no {self.weighted_by_key!r} metric"
+        return None
+
+    def _step_factors(
+        self, server_round: int, replies: Sequence[Message], shares: np.ndarray
+    ) -> np.ndarray:
+        """Return the factor of each client's update, given its share of the examples."""
+        raise NotImplementedError

@@ -1,0 +1,107 @@
+"""The local loop and evaluation, straight from arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from unbitrium_flwr.training.models import DenseNet
+from unbitrium_flwr.training.proximal import ProximalTerm
+from unbitrium_flwr.training.scaffold import ScaffoldCorrection
+from unbitrium_flwr.training.settings import LocalSettings
+from unbitrium_flwr.training.sgd import SGD
+
+# Rows are converted to float32 in pieces of about this many values, which stay in cache.
+_VALUES_AT_ONCE = 200_000
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some rows of a split, which is not copied."""
+
+    inputs: NDArray[Any]
+    labels: NDArray[np.int64]
+    rows: NDArray[np.integer]
+
+    def tensors(self, rows: NDArray[np.integer], device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the inputs and labels of these rows of the split."""
+        inputs = torch.from_numpy(self.inputs[rows]).to(device)
+        if inputs.dtype == torch.uint8:
+            inputs = inputs.float().div_(255)
+        return inputs, torch.from_numpy(self.labels[rows]).to(device)
+
+
+@dataclass(frozen=True)
+class LocalWork:
+    """What a client did in a round."""
+
+    steps: int
+    mean_loss: float
+
+
+def train(
+    model: nn.Module,
+    examples: Examples,
+    settings: LocalSettings,
+    rng: np.random.Generator,
+    *,
+    batch_size: int,
+    momentum: float = 0.0,
+    weight_decay: float = 0.0,
+    correction: ScaffoldCorrection | None = None,
+) -> LocalWork:
+    """Run SGD on the cross-entropy. `rng` alone decides the order of the batches."""
+    model.train()
+    device = next(model.parameters()).device
+    optimizer = SGD(model.parameters(), settings.lr, momentum, weight_decay)
+    proximal = ProximalTerm(model, settings.mu)
+    piece = batch_size * max(1, _VALUES_AT_ONCE // (batch_size * examples.inputs[0].size))
+    steps, total_loss = 0, torch.zeros((), device=device)
+    with torch.no_grad():
+        for _ in range(settings.epochs):
+            order = rng.permutation(examples.rows)
+            for start in range(0, len(order), piece):
+                inputs, labels = examples.tensors(order[start : start + piece], device)
+                for batch in zip(inputs.split(batch_size), labels.split(batch_size), strict=True):
+                    total_loss += _backpropagate(model, *batch)
+                    proximal.add_to_gradients()
+                    optimizer.step()
+                    if correction is not None:
+                        correction.step(settings.lr)
+                    steps += 1
+    return LocalWork(steps, total_loss.item() / max(steps, 1))
+
+
+def _backpropagate(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
+    if type(model) is DenseNet:
+        return model.backpropagate(inputs, labels)
+    # One example has no batch statistics, so BatchNorm uses its running ones.
+    alone = inputs.shape[0] == 1
+    paused = [m for m in model.modules() if isinstance(m, _BATCH_NORMS)] if alone else []
+    for module in paused:
+        module.eval()
+    with torch.enable_grad():
+        loss = functional.cross_entropy(model(inputs), labels)
+        loss.backward()
+    for module in paused:
+        module.train()
+    return loss.detach()
+
+
+def evaluate(model: nn.Module, examples: Examples, batch_size: int) -> tuple[int, list[float]]:
+    """Return the number of right answers, and each batch's summed loss."""
+    model.eval()
+    device = next(model.parameters()).device
+    correct, losses = 0, []
+    with torch.no_grad():
+        for start in range(0, len(examples.rows), batch_size):
+            inputs, labels = examples.tensors(examples.rows[start : start + batch_size], device)
+            scores = model(inputs)
+            correct += int((scores.argmax(1) == labels).sum())
+            losses.append(functional.cross_entropy(scores, labels, reduction="sum").item())
+    return correct, losses

@@ -1,0 +1,21 @@
+"""Move tensors in and out of Flower's records."""
+
+from collections.abc import Mapping
+
+import torch
+from flwr.app import Array, ArrayRecord
+from torch import Tensor
+
+from unbitrium_flwr.strategies.records import view_array
+
+
+def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:
+    """Copy a record's arrays into CPU tensors."""
+    return {name: torch.from_numpy(view_array(array).copy()) for name, array in record.items()}
+
+
+def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
+    """Copy tensors of any device and memory format into a record."""
+    return ArrayRecord(
+        {name: Array(tensor.contiguous().numpy(force=True)) for name, tensor in tensors.items()}
+    )
