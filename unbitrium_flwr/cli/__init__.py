@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from unbitrium_flwr._extras import MissingExtraError, needs_simulation_extra
-from unbitrium_flwr.cli import fit, partition
+from unbitrium_flwr.cli import fit, init, partition, report, study
 
-COMMANDS = {"partition": partition, "fit": fit}
+COMMANDS = {"init": init, "study": study, "report": report, "partition": partition, "fit": fit}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

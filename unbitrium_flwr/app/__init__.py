@@ -1,0 +1,1 @@
+"""The Flower app: one ServerApp and one ClientApp for single runs and studies alike."""

@@ -1,0 +1,62 @@
+"""What a worker must know about a run, and the random streams that both sides draw from."""
+
+from enum import IntEnum
+from functools import cached_property, lru_cache
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+from pydantic import BaseModel
+
+from unbitrium_flwr.app.settings import Host, RunSettings
+from unbitrium_flwr.training.data import Dataset, load_dataset
+
+EVALUATION_BATCH = 250
+
+
+class Stream(IntEnum):
+    """Independent uses of a run's seed. Cohorts take streams 1 and 2."""
+
+    WEIGHTS = 3
+    BATCHES = 4
+    STRAGGLERS = 5
+
+
+def random_stream(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    """Return a generator that depends on its arguments alone, never on the arm or the worker."""
+    return np.random.default_rng([seed, stream, *position])
+
+
+def decode_data(settings: RunSettings, host: Host) -> Dataset:
+    """Load the run's data set from its source."""
+    return load_dataset(
+        settings.dataset,
+        host.data_dir,
+        code_dir=host.code_dir,
+        seed=settings.seed,
+        num_clients=settings.num_clients,
+    )
+
+
+class Job(BaseModel, frozen=True):
+    """The part of every message that names the run."""
+
+    settings: RunSettings
+    host: Host
+    data_fingerprint: str
+    # Set where Ray hides the machine's GPUs because the federation assigns none.
+    visible_gpus: str | None = None
+
+    @cached_property
+    def content(self) -> RecordDict:
+        """The job as message content."""
+        return RecordDict({"job": ConfigRecord({"json": self.model_dump_json()})})
+
+    @staticmethod
+    def of(content: RecordDict) -> "Job":
+        """Read `content` back."""
+        return _parse_job(content.config_records["job"]["json"])  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=64)
+def _parse_job(text: str) -> Job:
+    return Job.model_validate_json(text)

@@ -1,0 +1,118 @@
+"""Carry out a manifest's runs, many at a time."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from math import ceil
+from pathlib import Path
+
+from unbitrium_flwr.app.dispatcher import Capacity, Dispatcher
+from unbitrium_flwr.app.hosting import HostedClients
+from unbitrium_flwr.app.inputs import InputLoader, RunInputs
+from unbitrium_flwr.app.job import Job
+from unbitrium_flwr.app.manifest import Manifest, PlannedRun, describe_launch
+from unbitrium_flwr.app.run import Row, Run
+from unbitrium_flwr.app.strategy import cohort_size
+
+# Runs in flight hide Flower's polling and each other's aggregation.
+MAX_RUNS_IN_FLIGHT = 24
+_REPLY_BYTES_IN_FLIGHT = 2**30
+
+
+class Schedule:
+    """Loads and checks every run's inputs when it is made, so that mistakes show at once."""
+
+    def __init__(self, manifest: Manifest, out: Path) -> None:
+        self._manifest, self._out = manifest, out
+        self._loader = InputLoader(manifest.host)
+        self._pending: list[tuple[PlannedRun, RunInputs]] = []
+        for planned in manifest.runs:
+            inputs, store = self._loader.load(planned.settings), planned.store(out)
+            store.check_inputs(inputs.fingerprints)
+            if not store.is_finished():
+                self._pending.append((planned, inputs))
+        self._active: list[HostedClients] = []
+        self._bytes_in_flight = 0
+        self._changed = threading.Condition()
+        self._launch_recorded = False
+
+    def execute(
+        self, dispatcher: Dispatcher, capacity: Capacity, on_round: Callable[[Row], None]
+    ) -> None:
+        """Run what is unfinished. The first failure ends all runs; each can be resumed."""
+        failures: list[Exception] = []
+
+        def attempt(planned: PlannedRun, inputs: RunInputs) -> None:
+            threading.current_thread().name = planned.label
+            try:
+                if not failures:
+                    self._execute_one(planned, inputs, dispatcher, capacity, on_round)
+            except Exception as error:
+                failures.append(error)
+                dispatcher.cancel()
+
+        with ThreadPoolExecutor(max(MAX_RUNS_IN_FLIGHT, 2 * capacity.workers)) as threads:
+            for planned, inputs in self._pending:
+                threads.submit(attempt, planned, inputs)
+        if failures:
+            raise failures[0]
+
+    def _execute_one(
+        self,
+        planned: PlannedRun,
+        inputs: RunInputs,
+        dispatcher: Dispatcher,
+        capacity: Capacity,
+        on_round: Callable[[Row], None],
+    ) -> None:
+        store = planned.store(self._out)
+        job = Job(
+            settings=planned.settings,
+            host=self._manifest.host,
+            data_fingerprint=inputs.fingerprints["data"],
+            visible_gpus=capacity.visible_gpus,
+        )
+        hosted = HostedClients(dispatcher, job, inputs.clients, inputs.test_size)
+        run = Run(hosted, store, on_round)
+        reply_bytes = run.model_bytes * cohort_size(planned.settings, len(inputs.clients.rows))
+        with self._admitted(hosted, reply_bytes, capacity.workers):
+            self._record_launch(capacity.workers, run.device)
+            if not store.has_results():
+                inputs.record_in(store)
+            run.execute()
+
+    @contextmanager
+    def _admitted(self, hosted: HostedClients, reply_bytes: int, workers: int) -> Iterator[None]:
+        """Wait until the run's replies fit in memory, and share the workers out."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: (
+                    not self._active
+                    or self._bytes_in_flight + reply_bytes <= _REPLY_BYTES_IN_FLIGHT
+                )
+            )
+            self._active.append(hosted)
+            self._bytes_in_flight += reply_bytes
+            self._share_out(workers)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._active.remove(hosted)
+                self._bytes_in_flight -= reply_bytes
+                self._share_out(workers)
+                self._changed.notify_all()
+
+    def _share_out(self, workers: int) -> None:
+        # Two messages a worker keep it busy; more only add overhead.
+        for hosted in self._active:
+            hosted.lanes = min(workers, ceil(2 * workers / len(self._active)))
+
+    def _record_launch(self, workers: int, device: str) -> None:
+        with self._changed:
+            if not self._launch_recorded:
+                launch = describe_launch(workers, device, self._loader.data_fingerprints)
+                self._manifest.launches.append(launch)
+                self._manifest.write(self._out)
+                self._launch_recorded = True
