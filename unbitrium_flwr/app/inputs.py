@@ -49,6 +49,7 @@ class RunInputs:
             "fingerprints": self.fingerprints,
             "class-names": dataset.class_names,
             "training-rows": len(dataset.train_labels),
+            "test-rows": len(dataset.test_labels),
         }
         store.begin(about, tables)
 
