@@ -28,6 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
     out = arguments.out or arguments.counts.with_suffix(".mixture.json")
     check_output(out, (".json",), arguments.counts)
     fit = fit_mixture(counts, arguments.components, class_names)
-    print(fit)
     out.write_text(fit.mixture.to_json(), encoding="utf-8")
-    print(f"Wrote {out}. Try it: unbitrium-flwr partition --sizes fitted --mixture FILE")
+    print(fit)
+    print(f"Wrote {out}. Give that path to a run as its mixture, or to `partition --mixture`.")

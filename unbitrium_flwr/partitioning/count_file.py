@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from unbitrium_flwr.partitioning.csv_table import (
     LABEL_TITLE,
     NUMERIC,
     Row,
+    counts_up,
     find_table,
 )
 from unbitrium_flwr.partitioning.sampler import MAX_CELLS
@@ -77,21 +79,15 @@ def _count(cell: str, line: int) -> int:
 
 
 def _read_long(header: list[str], rows: list[Row], label: int) -> tuple[Ints, list[str]]:
-    others = [i for i, title in enumerate(header) if title and i != label]
-    others.sort(
-        key=lambda i: (
-            bool(_SIZE_TITLE.fullmatch(header[i])),
-            not CLIENT_TITLE.fullmatch(header[i]),
-        )
-    )
-    if not 1 <= len(others) <= 2 or _SIZE_TITLE.fullmatch(header[others[0]]):
-        raise ValueError(f"expected the columns client, label and count, not {listing(header)}.")
+    client, count = _long_columns(header, label)
     tally: Counter[tuple[str, str]] = Counter()
     for line, cells in rows:
-        if not (cells[others[0]] and cells[label]):
+        key = cells[client], cells[label]
+        if all(key):
+            tally[key] += 1 if count is None else _count(cells[count], line)
+        elif any(key) or (count is not None and cells[count].isdecimal()):
             raise ValueError(f"line {line} has no client or no label.")
-        tally[cells[others[0]], cells[label]] += _count(cells[others[1]], line) if others[1:] else 1
-    clients = {name: i for i, name in enumerate(dict.fromkeys(client for client, _ in tally))}
+    clients = {name: i for i, name in enumerate(dict.fromkeys(who for who, _ in tally))}
     names = sorted({name for _, name in tally})
     if all(name.isdecimal() for name in names):
         names.sort(key=int)
@@ -100,14 +96,26 @@ def _read_long(header: list[str], rows: list[Row], label: int) -> tuple[Ints, li
         raise ValueError(f"{len(clients):,} clients x {len(names):,} labels is over {MAX_CELLS:,}.")
     column = {name: i for i, name in enumerate(names)}
     counts = np.zeros((len(clients), len(names)), np.int64)
-    for (client, name), count in tally.items():
-        counts[clients[client], column[name]] = count
+    for (who, name), total in tally.items():
+        counts[clients[who], column[name]] = total
     return counts, names
+
+
+def _long_columns(header: list[str], label: int) -> tuple[int, int | None]:
+    """Find the client's column and, if there is one, the count's."""
+    others = [i for i, title in enumerate(header) if title and i != label]
+    counts = [i for i in others if _SIZE_TITLE.fullmatch(header[i])]
+    others = [i for i in others if i not in counts]
+    clients = [i for i in others if CLIENT_TITLE.fullmatch(header[i])] or others
+    if len(clients) != 1 or len(counts) > 1 or (len(others) > 1 and not counts):
+        raise ValueError(f"expected the columns client, label and count, not {listing(header)}.")
+    return clients[0], counts[0] if counts else None
 
 
 def _read_wide(header: list[str] | None, rows: list[Row]) -> tuple[Ints, list[str] | None]:
     known: dict[str, int] = {}
     columns, names = [], []
+    numbered = header is not None and len(header) > 2 and all(map(str.isdecimal, header[1:]))
     for number, cells in enumerate(zip(*(row.cells for row in rows), strict=True)):
         title, distinct = header[number] if header else None, dict.fromkeys(cells)
         written = [cell for cell in distinct if cell not in ("", "-")]
@@ -116,7 +124,9 @@ def _read_wide(header: list[str] | None, rows: list[Row]) -> tuple[Ints, list[st
             continue
         if title is not None and is_id and CLIENT_TITLE.fullmatch(title):
             continue
-        if number == 0 and _counts_up(cells):
+        if number == 0 and numbered and not NUMERIC.fullmatch(title or ""):
+            continue
+        if number == 0 and len(cells) > 3 and counts_up(cells):
             raise ValueError(
                 "the first column counts up like client numbers. Name it 'client' in a header."
             )
@@ -135,11 +145,6 @@ def _read_wide(header: list[str] | None, rows: list[Row]) -> tuple[Ints, list[st
     return counts, names
 
 
-def _counts_up(cells: tuple[str, ...]) -> bool:
-    first = int(cells[0]) if cells[0].isdecimal() else 0
-    return len(cells) > 3 and all(cell == str(first + i) for i, cell in enumerate(cells))
-
-
 def _without_totals(counts: Ints, names: list[str]) -> tuple[Ints, list[str]]:
     """Drop a last row, and a last or so-named column, that is the sum of the others."""
     if len(counts) > 3 and (2 * counts[-1] == counts.sum(axis=0)).all():
@@ -156,8 +161,9 @@ def _without_totals(counts: Ints, names: list[str]) -> tuple[Ints, list[str]]:
 
 
 def _check_distinct(names: list[str]) -> None:
-    spellings = Counter(name.casefold() for name in names)
-    twice = [name for name in names if spellings[name.casefold()] > 1]
+    plain = [unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names]
+    spellings = Counter(plain)
+    twice = [name for name, key in zip(names, plain, strict=True) if spellings[key] > 1]
     # "A" and "a" are two classes in handwriting data, but longer names are a slip.
     if len(set(names)) < len(names) or any(len(name) > 1 for name in twice):
         raise ValueError(f"a class appears twice ({listing(twice)}). Give each class one name.")

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 NUMERIC = re.compile(r"[-+]?\d[\d.,'\s]*(e[-+]?\d+)?%?|-?", re.IGNORECASE)
@@ -36,7 +37,10 @@ def find_table(text: str) -> tuple[list[str] | None, list[Row]]:
         raise ValueError("expected a row for each client and a column for each class.")
     width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     rows = [row for row in rows if len(row.cells) == width or not row.cells[0].startswith("# ")]
-    rows[0].cells[0] = rows[0].cells[0].removeprefix("# ")  # as numpy.savetxt writes a header
+    # numpy.savetxt puts "# " before its header.
+    rows[0].cells[0] = rows[0].cells[0].removeprefix("# ")
+    if rows[0].cells[0] == "#" and len(rows[0].cells) > width:
+        del rows[0].cells[0]
     used = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell})
     start = _header_position(rows, used)
     table = rows[start or 0 :]
@@ -85,8 +89,9 @@ def _header_position(rows: list[Row], used: list[int]) -> int | None:
     for position, row in enumerate(rows[:-1]):
         first = row.cells[used[0]] if len(row.cells) > used[0] else ""
         if len(row.filled) + (not first) >= len(used):
-            below = [other.cells[used[0] : used[0] + 1] for other in rows[position + 1 :]]
-            corner = not first and [""] not in below
+            below = ["".join(other.cells[used[0] :][:1]) for other in rows[position + 1 :]]
+            # A table's index, as pandas writes it, has no title.
+            corner = not first and (counts_up(below[:4]) or not NUMERIC.fullmatch(below[0]))
             return position if corner or _names_classes(row.filled) else None
     return None
 
@@ -96,5 +101,12 @@ def _names_classes(cells: list[str]) -> bool:
     if CLIENT_TITLE.fullmatch(cells[0]) or LABEL_TITLE.fullmatch(cells[0]):
         return True
     numbers = [cell for cell in cells if NUMERIC.fullmatch(cell)]
-    counting = ([str(first + i) for i in range(len(numbers))] for first in (0, 1))
-    return len(numbers) < 2 or (numbers in counting and (len(numbers) > 2 or numbers[0] == "0"))
+    if len(numbers) < 2:
+        return True
+    return counts_up(numbers) and (numbers[0] == "0" or (numbers[0] == "1" and len(numbers) > 2))
+
+
+def counts_up(cells: Sequence[str]) -> bool:
+    """Whether the cells are consecutive whole numbers."""
+    first = int(cells[0]) if cells[0].isdecimal() else 0
+    return all(cell == str(first + i) for i, cell in enumerate(cells))

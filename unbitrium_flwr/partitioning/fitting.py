@@ -7,11 +7,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from unbitrium_flwr._extras import needs_simulation_extra
 from unbitrium_flwr.partitioning.checks import listing, non_negative, whole_number
 from unbitrium_flwr.partitioning.likelihood import Estimate, Likelihood
 from unbitrium_flwr.partitioning.mixture import Mixture
 from unbitrium_flwr.partitioning.search import MOST_COMPONENTS, best_size, search
 from unbitrium_flwr.partitioning.sizes import MAX_ROWS, LogNormalSizes
+
+with needs_simulation_extra("Fitting a mixture"):
+    from threadpoolctl import threadpool_limits
 
 MAX_CLASSES = 100_000
 _FEWEST_CLIENTS = 10
@@ -98,7 +102,9 @@ def fit_mixture(
             f"the limit is {most}."
         )
     data = Likelihood(counts[np.ix_(clients, classes)])
-    found, scores = search(data, num_components)
+    # L-BFGS works on tiny matrices, where BLAS threads only wait, and for long on a busy machine.
+    with threadpool_limits(1, "blas"):
+        found, scores = search(data, num_components)
     order = np.argsort(-found.weights, kind="stable")
     membership = found.membership[order]
     alphas = np.zeros((len(order), counts.shape[1]))

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -68,7 +69,7 @@ class Mixture:
             names = tuple(map(str, class_names))
         if sizes is not None:
             sizes.per_component(len(weights))
-        return cls(weights / weights.sum(), table, names, sizes)
+        return cls(weights / math.fsum(weights), table, names, sizes)
 
     def for_classes(self, names: Sequence[str]) -> Self:
         """Return this mixture with one column of alphas for each class, in the given order."""

@@ -28,10 +28,10 @@ def _bimodal(num_classes: int) -> Mixture:
 
 
 def _geographic(num_classes: int) -> Mixture:
-    """Four regions of falling size. A third of a region's rows follow the shared prior."""
+    """Four regions, the smaller the more uniform. A third of the rows follow a shared prior."""
     weights = [0.4, 0.3, 0.2, 0.1]
     regional = _bands(weights, num_classes) / np.array(weights)[:, None]
-    return Mixture.of(weights, 0.5 + regional)
+    return Mixture.of(weights, np.array([[0.8], [1.0], [1.2], [1.5]]) * (0.5 + regional))
 
 
 def _device_type(num_classes: int) -> Mixture:
