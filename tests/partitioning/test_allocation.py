@@ -34,6 +34,12 @@ def test_default_is_the_largest_equal_size_with_the_drawn_shares():
     assert all(rows.dtype == np.int64 for rows in parts)
 
 
+def test_rounding_makes_no_clusters_of_its_own():
+    counts = histograms(dirichlet(1e6, 8000, sizes=5).partition(BALANCED), BALANCED)
+    # Five of ten classes, picked at random, have this correlation between any two.
+    assert np.corrcoef(counts.T)[np.triu_indices(10, 1)] == pytest.approx(-1 / 9, abs=0.05)
+
+
 def test_rows_are_picked_and_ordered_at_random():
     labels = with_supply([5000, 5000])
     (rows,) = dirichlet(1e6, 1, sizes=2000).partition(labels)

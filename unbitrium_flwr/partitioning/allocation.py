@@ -59,7 +59,7 @@ def _refill(
             return
         cells = np.ix_(clients, classes)
         liking = (shares[cells] + _LAST_RESORT) * allowed[groups.of_client[clients]]
-        extra = round_shares(liking, owed[clients], rng)
+        extra = round_shares(liking, owed[clients], rng, shuffle=True)
         owed[clients] = _cut(extra, spare[classes], rng)
         counts[cells] += extra
         spare[classes] -= extra.sum(axis=0)

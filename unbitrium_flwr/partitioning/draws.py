@@ -65,25 +65,38 @@ def draw_shares(
 
 
 def round_shares(
-    shares: NDArray[np.number], totals: NDArray[np.integer], rng: np.random.Generator
+    shares: NDArray[np.number],
+    totals: NDArray[np.integer],
+    rng: np.random.Generator,
+    shuffle: bool = False,
 ) -> NDArray[np.int32]:
     """Split each total into whole numbers in proportion to a row of `shares`.
 
     This is systematic sampling: every count is its exact value rounded up or down, and is
-    right on average. A zero share gets nothing.
+    right on average. A zero share gets nothing. `shuffle` visits each row's columns in random
+    order; without it, small clients with even shares would hold all odd or all even classes.
     """
     counts = np.empty(shares.shape, np.int32)
     # Short offsets, kept off 0 and 1, so that no rounding error can carry a row over an edge.
     offsets = (rng.integers(1 << 16, size=(len(shares), 1)) + 0.5) / (1 << 16)
+    if shuffle:
+        first = counts[: _block_rows(shares.shape)]
+        orders = rng.permuted(np.arange(first.size).reshape(first.shape), axis=1)
 
     def split(block: slice) -> None:
-        edges = shares[block].astype(np.float64, order="C")
+        part = shares[block]
+        if shuffle:
+            part = part.take(orders[: len(part)])
+        edges = part.astype(np.float64, order="C")
         np.cumsum(edges, axis=1, out=edges)
         edges *= totals[block, None] / edges[:, -1:]
         edges += offsets[block]
         whole = edges.astype(np.int32)
-        counts[block, 0] = whole[:, 0]
-        np.subtract(whole[:, 1:], whole[:, :-1], out=counts[block, 1:])
+        whole[:, 1:] = np.diff(whole, axis=1)
+        if shuffle:
+            counts[block].ravel()[orders[: len(part)]] = whole
+        else:
+            counts[block] = whole
 
     _in_blocks(split, shares.shape)
     return counts
@@ -120,9 +133,13 @@ def _rescaled_gammas(alphas: NDArray[np.float64], rng: np.random.Generator) -> N
     return np.exp(logs - logs.max(axis=1, keepdims=True))
 
 
+def _block_rows(shape: tuple[int, ...]) -> int:
+    return max(1, _BLOCK_CELLS // shape[1])
+
+
 def _in_blocks(work: Callable[[slice], None], shape: tuple[int, ...]) -> None:
     """Run `work` over blocks of rows. The result does not depend on the number of threads."""
-    step = max(1, _BLOCK_CELLS // shape[1])
+    step = _block_rows(shape)
     blocks = [slice(start, start + step) for start in range(0, shape[0], step)]
     if len(blocks) < 4:
         for block in blocks:

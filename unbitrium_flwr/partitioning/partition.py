@@ -121,7 +121,7 @@ def share_out(
     if rules.multinomial:
         counts = _multinomial_counts(shares, sizes, rng)
     else:
-        counts = round_shares(shares, sizes, rng)
+        counts = round_shares(shares, sizes, rng, shuffle=True)
     moved = fit_to_supply(counts, shares, groups, supply, rng)
     if moved > _NOTABLE_SHIFT * sizes.sum() and not rules.use_all_rows:
         _LOG.warning(

@@ -28,7 +28,7 @@ def _bimodal(num_classes: int) -> Mixture:
 
 
 def _geographic(num_classes: int) -> Mixture:
-    """Four regions, the smaller the more uniform. A third of the rows follow a shared prior."""
+    """Four regions, the smaller the more alike. A third of the rows follow a shared prior."""
     weights = [0.4, 0.3, 0.2, 0.1]
     regional = _bands(weights, num_classes) / np.array(weights)[:, None]
     return Mixture.of(weights, np.array([[0.8], [1.0], [1.2], [1.5]]) * (0.5 + regional))
