@@ -9,8 +9,11 @@ import numpy as np
 from unbitrium_flwr.metrics import norms
 from unbitrium_flwr.metrics.parameters import NamedArrays, named_arrays
 from unbitrium_flwr.metrics.selection import Patterns, Selection
+from unbitrium_flwr.metrics.workers import map_with_scratch, worker_count
 
-_BLOCK = 64 * norms.STRIP
+_BLOCK = 128 * norms.STRIP
+
+_Piece = tuple[str, np.ndarray, np.ndarray]  # a name, the client's values, the global values
 
 
 class ClientDriftNorm:
@@ -67,13 +70,11 @@ class ClientDriftNorm:
         """
         client, base = named_arrays(client_params), named_arrays(global_params)
         names = self._paired_names(client, base)
-        scratch = norms.aligned_bytes(8 * _BLOCK)
-        drift = size = 0.0
+        pairs = [(name, client.arrays[name], base.arrays[name]) for name in names]
+        workers = worker_count(sum(array.nbytes for _, _, array in pairs) // 2, 8 * _BLOCK)
         with np.errstate(all="ignore"):
-            for name in names:
-                for ours, theirs in _blocks(client.arrays[name], base.arrays[name]):
-                    moved, length = self._measure(name, ours, theirs, scratch)
-                    drift, size = math.hypot(drift, moved), math.hypot(size, length)
+            found = map_with_scratch(self._measure, _jobs(pairs), 8 * _BLOCK, workers)
+            drift, size = (math.hypot(*lengths) for lengths in zip((0, 0), *found, strict=True))
         return drift / size if size else drift
 
     def _paired_names(self, client: NamedArrays, base: NamedArrays) -> list[str]:
@@ -98,44 +99,53 @@ class ClientDriftNorm:
                 )
         return _untied(_untied(names, client, base), base, client)
 
-    def _measure(
-        self, name: str, client: np.ndarray, base: np.ndarray, scratch: np.ndarray
-    ) -> tuple[float, float]:
+    def _measure(self, job: list[_Piece], scratch: np.ndarray) -> tuple[float, float]:
         """Return the norms of the difference and, if it is needed, of the global values."""
-        narrow = client.dtype.char in "ef" and base.dtype.char in "ef"
-        work = scratch.view(np.float32 if narrow else np.float64)[: len(base)]
-        base = base.astype(work.dtype, copy=False)
-        moved = _quick_norm(np.subtract(client, base, out=work))
-        length = _quick_norm(base) if self.normalize else 0.0
-        if math.isfinite(moved + length):
-            return moved, length
-        if norms.is_broken(client, base) or np.isnan(base).any():
-            raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
-        length = norms.scaled_norm(norms.difference(np.zeros(()), base)) if self.normalize else 0.0
-        return norms.scaled_norm(norms.difference(client, base)), length
+        drift = size = 0.0
+        single, double = scratch.view(np.float32), scratch.view(np.float64)
+        for name, client, base in job:
+            work = single if client.dtype.char in "ef" and base.dtype.char in "ef" else double
+            base = base.astype(work.dtype, copy=False)
+            moved = _quick_norm(np.subtract(client, base, work[: len(base)]))
+            length = _quick_norm(base) if self.normalize else 0.0
+            if not math.isfinite(moved + length):
+                if norms.is_broken(client, base) or np.isnan(base).any():
+                    raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
+                moved = norms.scaled_norm(norms.difference(client, base))
+                length = norms.scaled_norm(base[np.isfinite(base)].astype(np.float64))
+            drift, size = math.hypot(drift, moved), math.hypot(size, length)
+        return drift, size if self.normalize else 0.0
 
 
 def _quick_norm(values: np.ndarray) -> float:
     """Return the norm, or NaN if the squares leave the range of their type."""
-    if len(values) <= 8 * norms.STRIP:
+    if len(values) <= norms.ONE_CALL:
         squares = float(values.dot(values))
     else:
         squares = float(norms.row_squares(values[None])[0])
     return math.nan if squares < norms.TINY and values.any() else math.sqrt(squares)
 
 
-def _blocks(client: np.ndarray, base: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Cut both arrays into pieces that stay in cache: whole strips, then what is left."""
-    if client.strides == base.strides and not base.flags.c_contiguous:
-        axes = np.argsort(base.strides)[::-1]  # memory order: transposed or channels-last
-        client, base = client.transpose(axes), base.transpose(axes)
-    size, start = norms.real_size(base), 0
-    while start < size:
-        stop = min(start + _BLOCK, size)
-        if stop - start > 8 * norms.STRIP:
-            stop -= stop % norms.STRIP
-        yield norms.real_span(client, start, stop), norms.real_span(base, start, stop)
-        start = stop
+def _jobs(pairs: list[_Piece]) -> Iterator[list[_Piece]]:
+    """Cut the arrays into pieces that stay in cache, and deal them out in lots of equal work."""
+    job: list[_Piece] = []
+    work = 0
+    for name, client, base in pairs:
+        if not base.flags.c_contiguous and client.strides == base.strides:
+            axes = np.argsort(base.strides)[::-1]  # memory order: transposed or channels-last
+            client, base = client.transpose(axes), base.transpose(axes)
+        size, start = norms.real_size(base), 0
+        while start < size:
+            stop = min(start + _BLOCK, size)
+            if stop - start > norms.ONE_CALL:
+                stop -= stop % norms.ONE_CALL
+            ours, theirs = norms.real_span(client, start, stop), norms.real_span(base, start, stop)
+            job.append((name, ours, theirs))
+            work, start = work + stop - start, stop
+            if work >= 8 * _BLOCK:
+                yield job
+                job, work = [], 0
+    yield job
 
 
 def _untied(names: list[str], model: NamedArrays, other: NamedArrays) -> list[str]:

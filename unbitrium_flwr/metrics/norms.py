@@ -5,22 +5,22 @@ import math
 import numpy as np
 
 STRIP = 1024
-"""Values per BLAS call. No BLAS spreads so few over threads, which would change the rounding."""
+"""Long rows are padded to a multiple of this, and given to BLAS in pieces."""
+
+ONE_CALL = 8 * STRIP
+"""The most values in a BLAS call: too few to be spread over threads, which changes rounding."""
 
 TINY = 1e-28
 """A sum of squares below this may have lost terms to underflow in float32."""
 
 
-def aligned_bytes(size: int) -> np.ndarray:
-    """Return scratch memory that starts on a cache line."""
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
-
-
 def row_squares(rows: np.ndarray) -> np.ndarray:
-    """Sum the squares of each row, whose length is at most STRIP or a multiple of it."""
-    strips = rows.reshape(len(rows), -1, 1, min(rows.shape[1], STRIP))
-    return np.add.reduce(strips @ strips.swapaxes(2, 3), axis=(1, 2, 3), dtype=np.float64)
+    """Sum the squares of each row, whose length is at most ONE_CALL or a multiple of STRIP."""
+    width = rows.shape[1]
+    if width <= ONE_CALL:
+        return (rows[:, None] @ rows[:, :, None]).ravel()
+    pieces = rows.reshape(len(rows), -1, 1, math.gcd(width, ONE_CALL))
+    return np.add.reduce((pieces @ pieces.swapaxes(2, 3))[:, :, 0, 0].astype(np.float64), axis=1)
 
 
 def scaled_norm(values: np.ndarray) -> float:

@@ -62,21 +62,24 @@ class DriftSummary:
         update) are needed only for the dissimilarity.
         """
         values = np.asarray(drifts, dtype=np.float64)
-        if not (values.size and values.min() >= 0 and values.max() < math.inf):
+        largest = float(values.max()) if values.size else math.nan
+        if not (largest < math.inf and values.min() >= 0):
             raise ValueError("Expected at least one drift, and all finite and 0 or more")
         # A power of two scales exactly, and keeps the squares in range.
-        scale = math.ldexp(0.5, math.frexp(values.max())[1])
-        scaled = values / scale
-        mean = float(scaled.mean()) * scale
+        scale = math.ldexp(0.5, math.frexp(largest)[1])
+        scaled, count = values / scale, len(values)
+        centre = float(scaled.sum()) / count
+        mean = centre * scale
         dissimilarity = None
         if step_norm:
-            ratio = math.sqrt(np.average(scaled**2, weights=shares)) * scale / step_norm
+            weights = 1 / count if shares is None else shares
+            ratio = math.sqrt((weights * scaled**2).sum()) * scale / step_norm
             dissimilarity = _finite(max(1.0, ratio * ratio))
         return cls(
-            clients=len(values),
+            clients=count,
             mean=mean,
-            max=float(values.max()),
-            std=float(scaled.std()) * scale,
+            max=largest,
+            std=math.sqrt(((scaled - centre) ** 2).sum() / count) * scale,
             global_norm=global_norm,
             severity=Severity.of(mean / global_norm, edges) if global_norm else None,
             dissimilarity=dissimilarity,

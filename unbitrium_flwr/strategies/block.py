@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from unbitrium_flwr.strategies.layout import Layer
 
 # Small arrays are cheap to do in float64. They include variances, which must stay positive.
 _SMALL = 2 * STRIP
-_MAX_PRODUCT = 8 * STRIP  # values in one matrix-vector product: too few for BLAS to use threads
+_MAX_ROWS = 32
 _SPARE_ROWS = 3  # of a tile: the global values, the average update, a partial sum
 
 
@@ -33,7 +34,8 @@ class LayerReader:
         self._layer, self._tensors, self._shares = layer, tensors, shares
         self._size, header = layer.size, layer.header
         self._offset = len(header)
-        self._regular = all(data.startswith(header) for data in tensors)
+        self._regular = all(map(bytes.startswith, tensors, repeat(header)))
+        self._base_array = None if layer.base is None else npy.view(layer.base)
         self.dtype = np.empty(0, layer.dtype).real.dtype
         narrow = self.dtype.char in "ef" and self._size > _SMALL
         self._work = np.dtype(np.float32 if narrow else np.float64)
@@ -49,7 +51,7 @@ class LayerReader:
         lengths = np.sqrt(squares)
         if not lengths[0] + lengths.max() < self._limit:
             suspects = np.flatnonzero(~(lengths[0] + lengths[2:] < self._limit))
-            broken = [int(k) for k in suspects if self._is_broken(k, start, stop, base)]
+            broken = [k for k in suspects.tolist() if self._is_broken(k, start, stop, base)]
             return Broken(broken) if broken else self._careful(start, stop, out)
         if squares.min() < norms.TINY and self._underflowed(squares, start, stop, base, update):
             return self._careful(start, stop, out)
@@ -70,9 +72,9 @@ class LayerReader:
         return norms.real_span(npy.view(data), start, stop)
 
     def _base(self, start: int, stop: int) -> np.ndarray:
-        if self._layer.base is None:
+        if self._base_array is None:
             return np.zeros(stop - start, self.dtype)
-        return norms.real_span(npy.view(self._layer.base), start, stop)
+        return norms.real_span(self._base_array, start, stop)
 
     def _quick(
         self, start: int, stop: int, scratch: np.ndarray
@@ -82,7 +84,7 @@ class LayerReader:
         strip = min(count, STRIP)
         width = -(-count // strip) * strip
         memory = scratch.view(self._work)
-        rows = min(clients, _MAX_PRODUCT // strip, len(memory) // width - _SPARE_ROWS)
+        rows = min(clients, _MAX_ROWS, norms.ONE_CALL // strip, len(memory) // width - _SPARE_ROWS)
         tile = memory[: (rows + _SPARE_ROWS) * width].reshape(-1, width)
         if count < width:
             tile[:, count:] = 0
@@ -100,8 +102,8 @@ class LayerReader:
                 updates[: len(group)] = stacked
                 updates[: len(group)] -= base
             else:
-                for row, data in zip(updates, group, strict=False):
-                    np.subtract(self._read(data, start, stop), base, out=row)
+                for row, data in enumerate(group):
+                    np.subtract(self._read(data, start, stop), base, updates[row])
             squares[2 + first : 2 + last] = norms.row_squares(tile[filled])
             shares = self._work_shares[first:last]
             np.matmul(shares, strips[filled].swapaxes(0, 1), out=strips[2 if first else 1])
@@ -162,6 +164,6 @@ def cast_values(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.asarray(values).astype(dtype)
 
 
-def scratch_size(block: int, rows: int) -> int:
-    """Return the bytes of a tile for blocks of `block` float32 values, `rows` clients at a time."""
-    return max(4 * (rows + _SPARE_ROWS), 8 * (1 + _SPARE_ROWS)) * max(block, _SMALL)
+def scratch_size(block: int) -> int:
+    """Return the bytes of a tile for blocks of so many values: five clients' rows in float32."""
+    return 4 * (5 + _SPARE_ROWS) * max(block, _SMALL)

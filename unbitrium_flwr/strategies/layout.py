@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,16 +24,15 @@ class Layer:
     shape: tuple[int, ...]
     base: bytes | None  # None if the model that was sent has no such array
     measured: bool = False
+    header: bytes = field(init=False)  # of the array in its usual encoding
+    nbytes: int = field(init=False)
+    size: int = field(init=False)  # in real numbers
 
-    @property
-    def header(self) -> bytes:
-        """The `.npy` header of this array in its usual encoding."""
-        return npy.header_for(self.dtype, self.shape)
-
-    @property
-    def size(self) -> int:
-        """How many real numbers it holds."""
-        return math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1)
+    def __post_init__(self) -> None:
+        count = math.prod(self.shape)
+        self.header = npy.header_for(self.dtype, self.shape)
+        self.nbytes = count * self.dtype.itemsize
+        self.size = count * (2 if self.dtype.kind == "c" else 1)
 
 
 class SentModel:
@@ -135,7 +134,7 @@ def _align(sent: SentModel, form: _Form, replies: Sequence[Reply]) -> list[Layer
     known = {name for name, _, _ in form & sent.form}
     names = tuple(name for name in sent.names if name in shapes)
     if len(names) < len(shapes):
-        names += tuple(n for n in min(r.names for r in replies) if n not in sent.arrays)
+        names += tuple(n for n in min(tuple(r.names) for r in replies) if n not in sent.arrays)
     for reply in replies:
         if reply.names != names:
             by_name = dict(zip(reply.names, reply.tensors, strict=True))
@@ -169,6 +168,7 @@ def mark_measured(layers: Sequence[Layer], names: Collection[str], replies: list
         layer.measured = not (
             first != index
             and len(layer.shape) > 1
+            and layer.size > 1
             and layer.base == layers[first].base
             and all(reply.tensors[index] == reply.tensors[first] for reply in replies)
             and any(reply.tensors[index] != layer.base for reply in replies)

@@ -145,8 +145,23 @@ class MessageInbox:
 
     def client_metrics(self, replies: Sequence[Reply]) -> Metrics:
         """Aggregate the clients' metrics with the inner FedAvg's function."""
-        aggregate = self._traits.setting("train_metrics_aggr_fn")
-        return dict(aggregate([self.content(reply) for reply in replies], self._weight_key) or {})
+        contents = [self.content(reply) for reply in replies]
+        if not self._traits.default_metrics:
+            aggregate = self._traits.setting("train_metrics_aggr_fn")
+            return dict(aggregate(contents, self._weight_key) or {})
+        # The same arithmetic as Flower's function, which takes as long as averaging a small model.
+        total = sum(reply.weight for reply in replies)
+        means: Metrics = {}
+        for reply, content in zip(replies, contents, strict=True):
+            share = reply.weight / total
+            (record,) = records_of(content, MetricRecord).values()
+            for name, value in record.items():
+                if isinstance(value, list):
+                    sums = means.get(name, [0.0] * len(value))
+                    means[name] = [s + v * share for s, v in zip(sums, value, strict=True)]
+                elif name != self._weight_key:
+                    means[name] = means.get(name, 0.0) + value * share
+        return means
 
     def delegate(
         self, server_round: int, replies: Sequence[Reply], models: Iterable[Model]
@@ -167,8 +182,8 @@ def _metrics_of(found: Mapping[str, MetricRecord], finite_only: bool) -> frozens
 
 
 def _take_arrays(reply: Reply, record: ArrayRecord, sent: SentModel) -> None:
-    names = tuple(record)
+    names, arrays = tuple(record), record.values()
     reply.names = sent.names if names == sent.names else names
-    reply.tensors = tuple([array.data for array in record.values()])
-    if {array.stype for array in record.values()} - {records.NUMPY_STYPE}:
+    reply.tensors = tuple([array.data for array in arrays if array.stype == records.NUMPY_STYPE])
+    if len(reply.tensors) < len(names):
         reply.reject("it has an array that is not serialised by NumPy")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, RecordDict
@@ -60,7 +60,9 @@ def other_values(content: RecordDict) -> str:
 
 def records_of(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
     """Return the records of one kind; `RecordDict.array_records` takes many times as long."""
-    return {key: record for key, record in content.items() if kind in type(record).__mro__}  # type: ignore[misc]
+    items: Iterable[tuple[str, Any]] = content.items()
+    # isinstance is slow on abstract classes, which records are.
+    return {key: record for key, record in items if kind in type(record).__mro__}
 
 
 def to_tensors(record: ArrayRecord) -> dict[str, bytes]:

@@ -4,13 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from numbers import Real
 from typing import Any, TypeVar
 from zlib import crc32
+
+import numpy as np
 
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=Hashable)
 
+_NUMBERS = (int, float, np.integer, np.floating)
 _MAX_WEIGHT = 2**53  # beyond it, floats no longer count examples
 
 
@@ -31,8 +33,8 @@ class Reply:
 
     def weigh(self, key: str, weight: Any) -> None:
         """Take the reply's weight, or reject the reply for it."""
-        if isinstance(weight, int | float | Real) and 0 <= weight <= _MAX_WEIGHT:
-            self.weight = weight
+        if isinstance(weight, _NUMBERS) and 0 <= weight <= _MAX_WEIGHT:
+            self.weight = float(weight)
         else:
             self.reject(f"{key!r} is missing, negative or not a usable number")
 

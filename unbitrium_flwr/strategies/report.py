@@ -4,7 +4,6 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 from unbitrium_flwr.metrics import DriftSummary
@@ -22,7 +21,7 @@ class Reporter:
     """Turns summaries into metrics, and keeps the log from repeating itself."""
 
     def __init__(self, min_clients: int, by_layer: bool, normalize_rounds: bool) -> None:
-        if not isinstance(min_clients, Integral) or min_clients < 1:
+        if not isinstance(min_clients, int) or min_clients < 1:
             raise ValueError(f"min_clients must be a whole number, 1 or more, got {min_clients!r}")
         self._min_clients, self._by_layer = min_clients, by_layer
         self._normalize_rounds = normalize_rounds

@@ -109,8 +109,8 @@ class Rounds:
 
     def measure(self, inbox: Inbox) -> Measurement:
         """Screen the replies and summarise their drift, without touching the inner strategy."""
-        self.traits.screen_weights(inbox.replies)
         layers = agree_on_layers(self.sent, inbox.replies)
+        self.traits.screen_for_privacy(layers, inbox.replies)
         replies = in_order(inbox.replies, inbox.tie_break)
         mark_measured(layers, self._chosen if inbox.measurable else (), replies)
         averaging = self.traits.plain_average

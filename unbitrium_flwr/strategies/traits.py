@@ -10,10 +10,15 @@ from contextlib import ExitStack, contextmanager
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
+from unbitrium_flwr.metrics import npy
+from unbitrium_flwr.strategies.layout import Layer
 from unbitrium_flwr.strategies.reply import Reply, held_by_most, usable
 
 # FedOpt and QFedAvg square updates in float32; an overflow would ruin their state for good.
 _MAX_SQUARABLE_DRIFT = 1e15
+_MIN_SQUARABLE = 1e-22  # anything smaller squares to 0 in float32
 
 
 class Traits:
@@ -79,6 +84,12 @@ class Traits:
         """Return an attribute of the outermost strategy that has it."""
         return next((getattr(s, name) for s in self._chain if hasattr(s, name)), default)
 
+    @property
+    def default_metrics(self) -> bool:
+        """Whether the clients' metrics get Flower's own weighted mean."""
+        function = self.setting("train_metrics_aggr_fn")
+        return _is_flowers(function) and function.__name__ == "aggregate_metricrecords"
+
     def screen(self, reply: Reply, metrics: Mapping[str, Any]) -> None:
         """Reject a reply that lacks what this strategy reads from it."""
         if self._has("QFedAvg") and (key := self.setting("train_loss_key")):
@@ -95,13 +106,17 @@ class Traits:
         if not reply.weight and self._has("Krum", "MultiKrum", "Bulyan"):
             reply.reject("its weight is 0")
 
-    def screen_weights(self, replies: Sequence[Reply]) -> None:
-        """Reject odd weights under a privacy accountant, which raises an error on them."""
-        if self.private and self.setting("accountant") is not None:
-            usual = held_by_most([[reply.weight] for reply in usable(replies)])
-            for reply in replies:
-                if usual and reply.weight not in usual:
-                    reply.reject("the privacy accountant needs equal weights")
+    def screen_for_privacy(self, layers: Sequence[Layer], replies: Sequence[Reply]) -> None:
+        """Reject the replies on which a differential-privacy wrapper would raise an error."""
+        if not self.private:
+            return
+        usual = held_by_most([[reply.weight] for reply in usable(replies)])
+        clips_here = any("ServerSide" in name for name in self._classes)
+        for reply in usable(replies):
+            if self.setting("accountant") is not None and usual and reply.weight not in usual:
+                reply.reject("the privacy accountant needs equal weights")
+            if clips_here and all(map(_unchanged, layers, reply.tensors)):
+                reply.reject("its update is zero, which server-side clipping divides by")
 
     @contextmanager
     def replacing(self, name: str, value: Any) -> Iterator[None]:
@@ -124,6 +139,12 @@ class Traits:
                 remaining = max(1, self.setting("num_sampled_clients") - rejected)
                 stack.enter_context(self.replacing("num_sampled_clients", remaining))
             yield
+
+
+def _unchanged(layer: Layer, data: bytes) -> bool:
+    if layer.base is None:
+        return False
+    return np.allclose(npy.view(data), npy.view(layer.base), rtol=0, atol=_MIN_SQUARABLE)
 
 
 def _is_flowers(code: object) -> bool:

@@ -1,0 +1,99 @@
+"""A private Flower on loopback: its own home, free ports, and no process left behind."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Flower:
+    def __init__(self, folder):
+        self.folder, self.port, self.processes = folder, free_port(), {}
+        (folder / "config.toml").write_text(
+            '[superlink]\ndefault = "test"\n\n'
+            f'[superlink.test]\naddress = "127.0.0.1:{self.port}"\ninsecure = true\n'
+        )
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
+        self.env = os.environ | {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(folder),
+            "FLWR_HOME": str(folder),
+            "FLWR_TELEMETRY_ENABLED": "0",
+            "FLWR_DISABLE_UPDATE_CHECK": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "PYTHONUNBUFFERED": "1",
+        }
+
+    def start(self, name, *command, **env):
+        with (self.folder / f"{name}.log").open("w") as log:
+            self.processes[name] = subprocess.Popen(
+                command, env=self.env | env, cwd=self.folder, stdout=log, stderr=log
+            )
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def wait_until(self, done, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not done():
+            assert time.monotonic() < deadline, "\n".join(map(self.log, self.processes))
+            time.sleep(0.05)
+
+    def start_superlink(self, *options):
+        self.start("link", "flower-superlink", "--insecure", "--port", str(self.port), *options)
+
+        def listening():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+        self.wait_until(listening)
+
+    def start_supernode(self, name, node_config):
+        self.start(
+            name,
+            *("flower-supernode", "--insecure", "--superlink", f"127.0.0.1:{self.port}"),
+            *("--port", str(free_port()), "--node-config", node_config),
+            FLWR_HOME=str(self.folder / name),
+        )
+
+    def submit(self, example, *options):
+        self.start("run", "flwr", "run", str(EXAMPLES / example), "--stream", *options)
+
+    def ended(self):
+        return self.processes["run"].poll() is not None
+
+    def output(self):
+        self.wait_until(self.ended)
+        return self.log("run")
+
+    def kill(self, name):
+        """Kill a process and all that it started, as a power cut would."""
+        process = self.processes[name]
+        if process.poll() is None:
+            for member in [process, *psutil.Process(process.pid).children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+        process.wait()
+
+
+@pytest.fixture
+def flower(tmp_path):
+    flower = Flower(tmp_path)
+    yield flower
+    for name in flower.processes:
+        flower.kill(name)
