@@ -41,7 +41,8 @@ def read_counts(path: Path) -> tuple[Ints, list[str] | None]:
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_BYTES:,} bytes.")
     try:
-        header, rows = find_table(path.read_text(encoding="utf-8-sig"))
+        text = unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig"))
+        header, rows = find_table(text)
         if len(rows) < 2:
             raise ValueError("expected a row for each of at least 2 clients.")
         label = next(

@@ -140,11 +140,14 @@ class MoDMSampler:
     def from_mixture(
         cls, mixture: Mixture, num_clients: int, seed: int = 42, **options: Any
     ) -> Self:
-        """Build from a preset or a parsed mixture. `sizes="fitted"` takes the mixture's sizes."""
+        """Build from a preset or a parsed mixture, with the constructor's options.
+
+        `sizes="fitted"` takes a fitted mixture's sizes, and its multinomial counts.
+        """
         if isinstance(options.get("sizes"), str) and options["sizes"] == "fitted":
             if mixture.sizes is None:
                 raise ValueError("sizes='fitted' needs a mixture that `unbitrium-flwr fit` wrote.")
-            options["sizes"] = mixture.sizes
+            options = {"multinomial": True, **options, "sizes": mixture.sizes}
         weights = mixture.weights
         sampler = cls(len(weights), weights, mixture.alphas, num_clients, seed, **options)
         sampler.mixture = mixture

@@ -45,7 +45,7 @@ def route(flow: Ints, demand: Ints, allowed: Mask, supply: Ints) -> Mask:
     Returns the groups that together want more rows than their classes have: none on success.
     """
     short, spare = demand - flow.sum(axis=1), supply - flow.sum(axis=0)
-    for group in np.flatnonzero(short > 0):
+    for group in np.flatnonzero(short > 0).tolist():
         reachable = np.minimum(np.cumsum(spare * allowed[group]), short[group])
         taken = np.diff(reachable, prepend=0)
         flow[group] += taken
