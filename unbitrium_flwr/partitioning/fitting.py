@@ -168,8 +168,8 @@ def _component_doubts(data: Likelihood, found: Estimate, order: NDArray[np.intp]
     blurred = ~few & (np.square(membership).sum(axis=1) < _LEAST_CERTAINTY * members)
     findings = {
         f"fewer than {_FEWEST_CLIENTS} clients, too few to estimate alphas.": few,
-        "the sum of the alphas may be off by a factor of 2 or more. The clients are too small, "
-        "all alike, or each of one class.": vague,
+        "the sum of the alphas may be off by a factor of 2 or more. The clients are too few, "
+        "too small, all alike, or each of one class.": vague,
         "its clients are hard to tell from other components', so its weight and alphas are "
         "uncertain.": blurred,
     }
