@@ -12,8 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from types import SimpleNamespace
 
-import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 from flwr.server.strategy import FedAvg as FitFedAvg
 from flwr.serverapp.strategy import FedAvg

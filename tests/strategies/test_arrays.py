@@ -35,6 +35,10 @@ def average(api, model, clients, inner="FedAvg", **options):
 @pytest.mark.parametrize("inner", ["FedAvg", "FedMedian", "FedAvgM"])
 @pytest.mark.parametrize("value", [np.array(1), np.array([True, False]), np.array([255], "u1")])
 def test_equal_counters_come_back_unchanged(api, inner, value):
+    try:
+        api.run(api.make(inner), {"n": value * 1.0}, [Client({"n": value * 1.0})] * 2)
+    except TypeError:
+        pytest.skip("in this old Flower release, the strategy fails on any scalar array")
     result, _ = average(api, {"n": np.zeros_like(value)}, [Client({"n": value})] * 10, inner)
     assert bits(result) == bits({"n": value})
 
@@ -131,6 +135,12 @@ def test_any_round_matches_a_float64_reference(data):
         encoding = draw(st.sampled_from([dtype, dtype.newbyteorder(), "f8"]))
         order = draw(st.sampled_from("CF"))
         client.model = {name: a.astype(encoding, order=order) for name, a in client.model.items()}
+    if draw(st.booleans()):
+        for client in good:
+            client.model = {name: np.asarray(a, order="F") for name, a in client.model.items()}
+    for name in draw(st.sets(st.sampled_from(list(model)))) - {"p0"}:  # frozen layers
+        for client in good:
+            client.model[name] = model[name]
     bad = trained(model, draw(st.integers(0, 3)))
     for client in bad:
         array = client.model[draw(st.sampled_from([n for n in model if model[n].size]))]

@@ -5,11 +5,12 @@ import json
 import logging
 import re
 from types import FunctionType, ModuleType
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from tests.strategies.harness import Client, assert_reports, reference, small_model, trained
+from tests.strategies.harness import APIS, Client, assert_reports, reference, small_model, trained
 
 COUNTS = {"drift-clients", "drift-rejected", "drift-failed"}
 MEANS = {"drift-mean", "relative-drift-mean", "drift-severity"}
@@ -107,6 +108,24 @@ def test_normalising_across_rounds_hides_magnitudes_and_resumes(api, caplog):
 def test_a_foreign_state_is_refused(api, state):
     with pytest.raises(ValueError, match="state"):
         api.wrap(api.make()).load_state_dict(state)
+
+
+def test_one_odd_weight_does_not_crash_a_privacy_accountant():
+    accounting = pytest.importorskip("flwr.supercore.privacy_accounting")
+    accountant = Mock()
+    accountant.config = Mock(
+        sampling_method=accounting.SamplingMethod.NO_AMPLIFICATION,
+        population_size=4,
+        max_epsilon=None,
+    )
+    api, model = APIS[0], small_model()
+    inner = api.flower.DifferentialPrivacyServerSideFixedClipping(
+        api.make(), 1.0, 1.0, 4, accountant=accountant
+    )
+    clients = [Client(c.model, w) for c, w in zip(trained(model, 4), (1, 1, 1, 7), strict=True)]
+    result, metrics = api.run(api.wrap(inner), model, clients)
+    assert (result, metrics["drift-rejected"]) == (None, 1)  # Flower skips a short round
+    accountant.compose.assert_not_called()
 
 
 def test_rejections_do_not_weaken_differential_privacy(api, warnings):

@@ -1,14 +1,21 @@
 """The wrappers as strategies: options, subclasses, evaluation and whole runs."""
 
+import copy
 import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord, MetricRecord
+from flwr.app import Array, ConfigRecord, Context, MetricRecord, RecordDict
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg, Result
 
 from tests.strategies.harness import (
@@ -84,14 +91,33 @@ def test_band_edges_set_the_severity(api):
         assert metrics["drift-severity"] == severity
 
 
-def test_secure_aggregation_gives_the_model_and_no_made_up_drift(warnings):
-    strategy = LegacyDriftStrategy(FIT.make())
-    sent = strategy.configure_fit(1, FIT.parameters(MODEL), Nodes(5))
-    shared = FIT.parameters({name: array * 2 for name, array in MODEL.items()})
-    results = [(proxy, FitRes(OK, shared, 3, {})) for proxy, _ in sent]
-    parameters, metrics = strategy.aggregate_fit(1, results, [])
-    assert parameters == shared
-    assert "drift-mean" not in metrics
+def test_real_secure_aggregation_gives_the_model_and_no_made_up_drift(warnings):
+    class AddsOne(NumPyClient):
+        def fit(self, parameters, config):
+            return [parameters[0] + 1], 500, {}
+
+    def context(node):
+        return Context(run_id=1, node_id=node, node_config={}, state=RecordDict(), run_config={})
+
+    app = ClientApp(client_fn=lambda context: AddsOne().to_client(), mods=[secaggplus_mod])
+    grid = Nodes(5)
+    contexts = {node: context(node) for node in grid.ids}
+    grid.run = SimpleNamespace(run_id=1)
+    grid.send_and_receive = lambda messages, timeout=None: [
+        app(copy.deepcopy(message), contexts[message.metadata.dst_node_id]) for message in messages
+    ]
+    models = []
+    inner = FIT.make(
+        model={"w": np.ones(3)},
+        fraction_evaluate=0.0,
+        min_fit_clients=5,
+        min_available_clients=5,
+        evaluate_fn=lambda number, arrays, config: models.append(arrays[0]),
+    )
+    server = LegacyContext(context(1), ServerConfig(num_rounds=1), LegacyDriftStrategy(inner))
+    DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(5, 3))(grid, server)
+    np.testing.assert_allclose(models[-1], 2, atol=1e-3)
+    assert "drift-mean" not in server.history.metrics_distributed_fit
     assert "secure aggregation" in warnings()[0]
 
 
@@ -161,6 +187,38 @@ def test_a_result_that_is_not_finite_does_not_become_the_model(warnings):
     inner.aggregate_train = lambda *_: (record(MODEL | {"b": np.full(4, np.nan)}), None)
     assert MESSAGE.run(DriftStrategy(inner), MODEL, trained(MODEL, 4))[0] is None
     assert "'b' holds NaN" in warnings()[0]
+
+
+def test_a_subclass_that_needs_no_weights_gets_replies_without_them():
+    class Largest(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            return record({"w": max(r.content["arrays"]["w"].numpy() for r in replies)}), None
+
+    clients = [Client({"w": np.full(1, w)}, records={"metrics": None}) for w in (1.0, 5.0, np.inf)]
+    result, metrics = MESSAGE.run(DriftStrategy(Largest()), {"w": np.zeros(1)}, clients)
+    assert (result["w"], metrics["drift-mean"]) == (5, 3)
+
+
+def test_a_users_wrapper_is_seen_through():
+    class Holder(MESSAGE.flower.Strategy):
+        configure_evaluate = aggregate_evaluate = summary = None
+
+        def __init__(self):
+            self.held = FedAvg(weighted_by_key="n")
+
+        def configure_train(self, *args):
+            return self.held.configure_train(*args)
+
+        def aggregate_train(self, *args):
+            return self.held.aggregate_train(*args)
+
+    clients = [Client({"w": np.full(1, w)}, None, {"n": n}) for w, n in ((1.0, 10), (2.0, -9))]
+    assert MESSAGE.run(DriftStrategy(Holder()), {"w": np.zeros(1)}, clients)[0]["w"] == 1
+
+
+def test_equal_replies_with_keys_in_different_orders():
+    clients = [Client(MODEL), Client(dict(reversed(MODEL.items())))]
+    assert bits(MESSAGE.run(DriftStrategy(FedAvg()), MODEL, clients)[0]) == bits(MODEL)
 
 
 class WithControl(FedAvg):

@@ -60,10 +60,10 @@ def view(data: bytes) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def header_for(dtype: np.dtype, shape: tuple[int, ...]) -> bytes:
-    """Return the header that `np.save` writes for a C-ordered array."""
+def header_for(dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False) -> bytes:
+    """Return the header that `np.save` writes for such an array."""
     stream = BytesIO()
-    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": fortran, "shape": shape}
     npy_format.write_array_header_1_0(stream, fields)
     return stream.getvalue()
 

@@ -31,14 +31,16 @@ class LayerReader:
     """
 
     def __init__(self, layer: Layer, tensors: Sequence[bytes], shares: np.ndarray) -> None:
+        self._clients = len(tensors)
+        if all(data == layer.base for data in tensors):  # frozen: one reply speaks for all
+            tensors, shares = tensors[:1], np.ones(1)
         self._layer, self._tensors, self._shares = layer, tensors, shares
         self._size, header = layer.size, layer.header
         self._offset = len(header)
         self._regular = all(map(bytes.startswith, tensors, repeat(header)))
-        self._base_array = None if layer.base is None else npy.view(layer.base)
+        self._base_array = None if layer.base is None else self._view(layer.base)
         self.dtype = np.empty(0, layer.dtype).real.dtype
-        narrow = self.dtype.char in "ef" and self._size > _SMALL
-        self._work = np.dtype(np.float32 if narrow else np.float64)
+        self._work = work_dtype(layer)
         self._work_shares = shares.astype(self._work, copy=False)
         self._whole = self.dtype.kind != "f"
         self._limit = 2.0**50 if self._whole else float(np.finfo(self.dtype).max) / 2
@@ -47,6 +49,16 @@ class LayerReader:
         self, start: int, stop: int, scratch: np.ndarray, out: np.ndarray | None
     ) -> np.ndarray | Broken:
         """Measure values `start:stop`, and write their average to `out` if there is one."""
+        found = self._norms(start, stop, scratch, out)
+        if len(self._tensors) == self._clients:
+            return found
+        if isinstance(found, Broken):
+            return Broken(list(range(self._clients)))
+        return np.concatenate((found[:2], np.zeros(self._clients)))
+
+    def _norms(
+        self, start: int, stop: int, scratch: np.ndarray, out: np.ndarray | None
+    ) -> np.ndarray | Broken:
         base, update, squares = self._quick(start, stop, scratch)
         lengths = np.sqrt(squares)
         if not lengths[0] + lengths.max() < self._limit:
@@ -65,11 +77,14 @@ class LayerReader:
                 return self._careful(start, stop, out)
         return lengths
 
+    def _view(self, data: bytes) -> np.ndarray:
+        return npy.view(data).T if self._layer.fortran else npy.view(data)
+
     def _read(self, data: bytes, start: int, stop: int) -> np.ndarray:
         if self._regular:
             offset = self._offset + start * self.dtype.itemsize
             return np.frombuffer(data, self.dtype, stop - start, offset)
-        return norms.real_span(npy.view(data), start, stop)
+        return norms.real_span(self._view(data), start, stop)
 
     def _base(self, start: int, stop: int) -> np.ndarray:
         if self._base_array is None:
@@ -164,6 +179,11 @@ def cast_values(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.asarray(values).astype(dtype)
 
 
-def scratch_size(block: int) -> int:
-    """Return the bytes of a tile for blocks of so many values: five clients' rows in float32."""
-    return 4 * (5 + _SPARE_ROWS) * max(block, _SMALL)
+def work_dtype(layer: Layer) -> np.dtype:
+    """Return the type in which a layer is worked on."""
+    return np.dtype("f4" if layer.dtype.char in "efF" and layer.size > _SMALL else "f8")
+
+
+def scratch_size(block: int, itemsize: int) -> int:
+    """Return the bytes of a tile that holds blocks of five clients."""
+    return (5 + _SPARE_ROWS) * itemsize * max(block, _SMALL)

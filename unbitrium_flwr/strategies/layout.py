@@ -23,6 +23,7 @@ class Layer:
     dtype: np.dtype
     shape: tuple[int, ...]
     base: bytes | None  # None if the model that was sent has no such array
+    fortran: bool  # whether every reply holds it in column-major order
     measured: bool = False
     header: bytes = field(init=False)  # of the array in its usual encoding
     nbytes: int = field(init=False)
@@ -30,7 +31,7 @@ class Layer:
 
     def __post_init__(self) -> None:
         count = math.prod(self.shape)
-        self.header = npy.header_for(self.dtype, self.shape)
+        self.header = npy.header_for(self.dtype, self.shape, self.fortran)
         self.nbytes = count * self.dtype.itemsize
         self.size = count * (2 if self.dtype.kind == "c" else 1)
 
@@ -140,12 +141,13 @@ def _align(sent: SentModel, form: _Form, replies: Sequence[Reply]) -> list[Layer
             by_name = dict(zip(reply.names, reply.tensors, strict=True))
             reply.tensors = [by_name[name] for name in names]
         reply.names = names
-    return [
-        Layer(name, sent.arrays[name].dtype.newbyteorder("="), shapes[name], sent.tensors[name])
-        if name in known
-        else Layer(name, common_dtype(replies, index), shapes[name], None)
-        for index, name in enumerate(names)
-    ]
+    layers = []
+    for index, name in enumerate(names):
+        base = sent.tensors[name] if name in known else None
+        dtype = sent.arrays[name].dtype if base else common_dtype(replies, index)
+        fortran = all(npy.read_header(reply.tensors[index]).fortran for reply in replies)
+        layers.append(Layer(name, dtype.newbyteorder("="), shapes[name], base, fortran))
+    return layers
 
 
 def common_dtype(replies: Sequence[Reply], index: int) -> np.dtype:

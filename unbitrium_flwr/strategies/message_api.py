@@ -74,6 +74,7 @@ class DriftStrategy(Wrapper, Strategy):
             normalize_rounds=normalize_rounds,
             band_edges=band_edges,
         )
+        self._model_key = ""
         self._also_sent: dict[str, ArrayRecord] = {}
         self._failed_rounds: int | None = None  # counted in start(), until a client succeeds
 
@@ -92,7 +93,7 @@ class DriftStrategy(Wrapper, Strategy):
         self._also_sent = records.records_of(messages[0].content, ArrayRecord) if messages else {}
         if key not in self._also_sent:
             key = next((k for k, record in self._also_sent.items() if record is arrays), key)
-        sent = self._also_sent.pop(key, arrays)
+        self._model_key, sent = key, self._also_sent.pop(key, arrays)
         # A subclass may send a part of the model, or a changed one, and clients start from that.
         if sent is not arrays and all(m.content.get(key) == sent for m in messages):
             model = (model if sent.keys() <= model.keys() else {}) | records.to_tensors(sent)
@@ -113,7 +114,7 @@ class DriftStrategy(Wrapper, Strategy):
         """
         inbox = MessageInbox(self.inner, self._rounds.traits, replies)
         inbox.read_metrics(training=True)
-        inbox.read_arrays(self._rounds.sent, self._also_sent)
+        inbox.read_arrays(self._rounds.sent, self._model_key, self._also_sent)
         model, metrics = self._rounds.finish(server_round, inbox)
         if self._failed_rounds is not None and metrics:
             self._failed_rounds = self._failed_rounds + 1 if self._rounds.failure else None

@@ -41,41 +41,43 @@ class MessageInbox:
                 self.replies.append(Reply(message, message.metadata.src_node_id))
         self.failed = records.canonical_order(failed)
         self.errors = [m.error.reason or f"error code {m.error.code}" for m in self.failed]
-        self._weight_key: str | None = traits.setting("weighted_by_key")
-        self._model_key: str = traits.setting("arrayrecord_key", "arrays")
-        self._reply_key = self._model_key
+        self._weight_key: str = traits.setting("weighted_by_key", "num-examples")
+        self._reply_key = ""
         self._extra_keys: list[str] = []
         self.result: ArrayRecord | None = None  # as the inner strategy returned it
         self._metrics: set[_Metric] | None = None  # those to keep, if the replies differ
 
     def read_metrics(self, training: bool) -> None:
         """Weigh the replies, and reject those whose metrics cannot be aggregated."""
-        # A strategy that was written from scratch has its own rules for metrics.
+        own = (
+            self._traits.flowers_own if training else self._traits.is_flowers("aggregate_evaluate")
+        )
         key = self._weight_key
         forms: dict[frozenset[_Metric], list[Reply]] = {}
+        # A user's aggregation may need no weights: then no reply has any, and all count alike.
+        weighted = own or any(key in _values(_metric_records(reply)) for reply in self.replies)
         for reply in self.replies:
-            found = records_of(reply.source.content, MetricRecord)
-            values = {name: v for _, record in sorted(found.items()) for name, v in record.items()}
-            if key is None:
-                reply.weigh("num-examples", values.get("num-examples", 1))
-                continue
-            reply.weigh(key, values.get(key))
+            found = _metric_records(reply)
+            values = _values(found)
+            reply.weigh(key, values.get(key) if weighted else 1)
             if training:
                 self._traits.screen(reply, values)
-            if len(found) > 1 and self._traits.flowers_own:
+            if own and len(found) > 1:
                 reply.reject("it has more than one MetricRecord")
             if not reply.fault:
                 forms.setdefault(_metrics_of(found, finite_only=not training), []).append(reply)
         if len(forms) > 1:
             self._metrics = held_by_most([form for form, group in forms.items() for _ in group])
-            if not any(name == key for _, name, _ in self._metrics):
+            if weighted and not any(name == key for _, name, _ in self._metrics):
                 self._metrics = set(max(forms, key=lambda f: (len(forms[f]), sorted(map(str, f)))))
             for form, group in forms.items():
                 for record, name, _ in sorted(self._metrics - form, key=str)[:1]:
                     for reply in group:
                         reply.reject(f"{quoted(name)} in {quoted(record)} is missing or unusable")
 
-    def read_arrays(self, sent: SentModel, also_sent: Mapping[str, ArrayRecord]) -> None:
+    def read_arrays(
+        self, sent: SentModel, model_key: str, also_sent: Mapping[str, ArrayRecord]
+    ) -> None:
         """Find each reply's model, and screen the other ArrayRecords that the replies share."""
         keys: Counter[str] = Counter()
         others: Counter[str] = Counter()
@@ -83,14 +85,14 @@ class MessageInbox:
         for reply in replies:
             found = records_of(reply.source.content, ArrayRecord)
             candidates = [key for key in found if key not in also_sent] or list(found)
-            if self._model_key in found or len(candidates) == 1:
-                key = self._model_key if self._model_key in found else candidates[0]
+            if model_key in found or len(candidates) == 1:
+                key = model_key if model_key in found else candidates[0]
                 _take_arrays(reply, found.pop(key), sent)
                 keys[key] += 1
                 others.update(found.keys())
             else:
-                reply.reject(f"it has no ArrayRecord {self._model_key!r}")
-        self._reply_key = max(sorted(keys), key=keys.__getitem__, default=self._model_key)
+                reply.reject(f"it has no ArrayRecord {model_key!r}")
+        self._reply_key = max(sorted(keys), key=keys.__getitem__, default=model_key)
         if others and not self._traits.flowers_own:
             # Half of the replies suffice for a record that was sent; any other needs most.
             shared = (k for k, n in others.items() if 2 * n + (k in also_sent) > len(replies))
@@ -170,6 +172,14 @@ class MessageInbox:
         messages = list(map(self.message, replies, models))
         self.result, metrics = self._inner.aggregate_train(server_round, messages + self.failed)
         return None if self.result is None else records.to_tensors(self.result), dict(metrics or {})
+
+
+def _metric_records(reply: Reply) -> dict[str, MetricRecord]:
+    return records_of(reply.source.content, MetricRecord)
+
+
+def _values(found: Mapping[str, MetricRecord]) -> Metrics:
+    return {name: value for key in sorted(found) for name, value in found[key].items()}
 
 
 def _metrics_of(found: Mapping[str, MetricRecord], finite_only: bool) -> frozenset[_Metric]:

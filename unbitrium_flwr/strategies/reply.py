@@ -68,7 +68,7 @@ def by_content(
     for _, indices in groupby(sorted(range(len(items)), key=sums.__getitem__), sums.__getitem__):
         tied = [items[index] for index in indices]
         if len(tied) > 1:
-            tied.sort(key=lambda item: (tensors(item), rest(item)))
+            tied.sort(key=lambda item: (list(tensors(item)), rest(item)))
         ordered += tied
     return ordered
 

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +34,10 @@ class Reporter:
             self._said[topic] = about
             logger.warning("%s", text)
 
+    def resolved(self, topic: str) -> None:
+        """Note that a trouble has passed, so that its return is worth a warning."""
+        self._said.pop(topic, None)
+
     def rejections(self, stage: str, server_round: int, replies: Sequence[Reply]) -> str:
         """Log why replies were rejected, in one line, and return the reasons."""
         senders = defaultdict(list)
@@ -41,6 +45,7 @@ class Reporter:
             if reply.fault:
                 senders[reply.fault].append(str(reply.sender))
         if not senders:
+            self.resolved(f"rejected {stage}")
             return ""
         faults = sorted(senders, key=lambda fault: (-len(senders[fault]), fault))
         reasons = _listed([f"{f} (from {_listed(senders[f], ', ')})" for f in faults], "; ")
@@ -52,8 +57,9 @@ class Reporter:
     def errors(self, server_round: int, errors: Sequence[str]) -> str:
         """Log the most common of the errors that clients reported, and return it."""
         if not errors:
+            self.resolved("errors")
             return ""
-        common = max(sorted(set(errors)), key=errors.count).strip()[-_ERROR_TAIL:]
+        common = Counter(sorted(errors)).most_common(1)[0][0].strip()[-_ERROR_TAIL:]
         text = f"Round {server_round}: {len(errors)} client(s) failed: {common}"
         self.warn("errors", text, about=common.rpartition("\n")[2])
         return common

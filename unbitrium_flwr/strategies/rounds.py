@@ -105,6 +105,8 @@ class Rounds:
         measurement = self.measure(inbox)
         drift_metrics = self._report(server_round, inbox, measurement)
         model, metrics = self.aggregate(server_round, inbox, measurement)
+        if model is not None:
+            self.reporter.resolved("kept")
         return model, metrics | drift_metrics
 
     def measure(self, inbox: Inbox) -> Measurement:

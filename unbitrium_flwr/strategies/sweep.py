@@ -10,7 +10,7 @@ import numpy as np
 
 from unbitrium_flwr.metrics.norms import STRIP
 from unbitrium_flwr.metrics.workers import map_with_scratch, worker_count
-from unbitrium_flwr.strategies.block import Broken, LayerReader, scratch_size
+from unbitrium_flwr.strategies.block import Broken, LayerReader, scratch_size, work_dtype
 from unbitrium_flwr.strategies.layout import Layer
 from unbitrium_flwr.strategies.output import blank_file
 from unbitrium_flwr.strategies.reply import Reply, quoted, usable
@@ -68,8 +68,9 @@ def _one_pass(
     weights = np.array([reply.weight for reply in replies], dtype=np.float64)
     found = Sweep(np.zeros(len(replies)), weights / (weights.sum() or 1.0))
     size = sum(layer.size for layer in layers)
-    block = _block_size(size, len(replies))
-    scratch = scratch_size(block)
+    itemsize = work_dtype(max(layers, key=lambda layer: layer.size)).itemsize
+    block = _block_size(sum(layer.nbytes for layer in layers) // itemsize, len(replies))
+    scratch = scratch_size(block, itemsize)
     files = {layer.name: blank_file(layer) for layer in layers} if average else {}
 
     def jobs() -> Iterator[_Job]:
@@ -80,8 +81,8 @@ def _one_pass(
                 part = starts[first : first + _BLOCKS_PER_JOB]
                 yield _Job(layer, reader, part, files.get(layer.name))
 
-    total = np.zeros(0)
-    for job, lengths in map_with_scratch(_run, jobs(), scratch, worker_count(4 * size, scratch)):
+    total, workers = np.zeros(0), worker_count(itemsize * size, scratch)
+    for job, lengths in map_with_scratch(_run, jobs(), scratch, workers):
         if isinstance(lengths, Broken):
             for client in lengths.clients:
                 replies[client].reject(f"{quoted(job.layer.name)} holds NaN or infinite values")

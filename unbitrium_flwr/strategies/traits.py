@@ -36,8 +36,9 @@ class Traits:
 
     def __init__(self, inner: Any, fedavg: type, hooks: Sequence[str]) -> None:
         self._chain = [inner]
-        while hasattr(below := getattr(self._chain[-1], "strategy", None), hooks[0]):
-            self._chain.append(below)
+        for strategy in self._chain:  # grows while it finds strategies held by strategies
+            held = [v for v in vars(strategy).values() if hasattr(type(v), hooks[0])]
+            self._chain += [v for v in held if not any(v is known for known in self._chain)]
         self._fedavg, self._hooks = fedavg, hooks
         self._classes = {
             cls.__name__
@@ -72,8 +73,12 @@ class Traits:
 
     @property
     def flowers_own(self) -> bool:
-        """Whether no user's code takes part in aggregation."""
-        return all(_is_flowers(self._method(strategy, self._hooks[0])) for strategy in self._chain)
+        """Whether no user's code takes part in aggregating models."""
+        return all(map(self.is_flowers, self._hooks))
+
+    def is_flowers(self, hook: str) -> bool:
+        """Say whether a method is Flower's own in every strategy that has it."""
+        return all(_is_flowers(self._method(s, hook)) for s in self._chain if hasattr(s, hook))
 
     @property
     def fewest_replies(self) -> int:
