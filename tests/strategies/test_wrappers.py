@@ -56,6 +56,11 @@ def test_bad_options_are_refused_at_once(api, options):
         api.wrap(api.make(), **options)
 
 
+def test_a_misspelt_option_is_refused(api):
+    with pytest.raises(TypeError, match=r"'min_client'.*min_clients"):
+        api.wrap(api.make(), min_client=1)
+
+
 def test_the_wrong_api_names_the_right_wrapper():
     with pytest.raises(TypeError, match="use LegacyDriftStrategy"):
         DriftStrategy(FIT.make())

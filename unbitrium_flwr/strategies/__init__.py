@@ -1,7 +1,19 @@
 """Flower strategies that measure drift and screen replies, for both of Flower's APIs."""
 
+from unbitrium_flwr.strategies.fednova import FedNova
 from unbitrium_flwr.strategies.fit_api import LegacyDriftStrategy
 from unbitrium_flwr.strategies.message_api import DriftStrategy
 from unbitrium_flwr.strategies.records import canonical_order, view_array
+from unbitrium_flwr.strategies.sampling import sample_repeatably, tell_partition
+from unbitrium_flwr.strategies.scaffold import Scaffold
 
-__all__ = ["DriftStrategy", "LegacyDriftStrategy", "canonical_order", "view_array"]
+__all__ = [
+    "DriftStrategy",
+    "FedNova",
+    "LegacyDriftStrategy",
+    "Scaffold",
+    "canonical_order",
+    "sample_repeatably",
+    "tell_partition",
+    "view_array",
+]

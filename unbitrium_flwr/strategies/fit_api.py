@@ -1,18 +1,17 @@
 """The wrapper for Flower's fit API, `flwr.server.strategy`."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from typing import Unpack
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, Parameters, Scalar
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg, Strategy
 
-from unbitrium_flwr.metrics import BAND_EDGES
-from unbitrium_flwr.metrics.selection import Patterns
 from unbitrium_flwr.strategies import fit_inbox
 from unbitrium_flwr.strategies.reply import spelled_out
-from unbitrium_flwr.strategies.rounds import Rounds, Wrapper
+from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds, Wrapper
 from unbitrium_flwr.strategies.traits import Traits
 
 
@@ -42,12 +41,7 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         inner: Strategy,
         *,
         names: Iterable[str] | None = None,
-        include: Patterns = (),
-        exclude: Patterns = (),
-        min_clients: int = 4,
-        by_layer: bool = False,
-        normalize_rounds: bool = False,
-        band_edges: Sequence[float] = BAND_EDGES,
+        **options: Unpack[DriftOptions],
     ) -> None:
         if not isinstance(inner, Strategy):
             raise TypeError(
@@ -58,15 +52,7 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         if isinstance(names, str) or len(set(self._names or ())) != len(self._names or ()):
             raise ValueError(f"names= takes one distinct name for each array, got {names!r}")
         self.inner = inner
-        self._rounds = Rounds(
-            Traits(inner, FedAvg, hooks=("aggregate_fit",)),
-            include=include,
-            exclude=exclude,
-            min_clients=min_clients,
-            by_layer=by_layer,
-            normalize_rounds=normalize_rounds,
-            band_edges=band_edges,
-        )
+        self._rounds = Rounds(Traits(inner, FedAvg, hooks=("aggregate_fit",)), options)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         """Return the inner strategy's initial model."""

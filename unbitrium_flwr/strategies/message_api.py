@@ -1,18 +1,16 @@
 """The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
-from unbitrium_flwr.metrics import BAND_EDGES
-from unbitrium_flwr.metrics.selection import Patterns
 from unbitrium_flwr.strategies import records
 from unbitrium_flwr.strategies.message_inbox import MessageInbox
 from unbitrium_flwr.strategies.report import logger
-from unbitrium_flwr.strategies.rounds import Rounds, Wrapper
+from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds, Wrapper
 from unbitrium_flwr.strategies.traits import Traits
 
 _HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
@@ -30,7 +28,7 @@ class DriftStrategy(Wrapper, Strategy):
         `exclude` say. By default integers and normalisation statistics do not.
     exclude : str or iterable of str
         Names or glob patterns of arrays that do not count. They are aggregated all the same.
-    min_clients : int
+    min_clients : int, default 4
         With fewer usable replies than this, only the means and the severity are reported, and
         no drift at all for a single reply. 1 reports everything.
     by_layer : bool
@@ -48,32 +46,15 @@ class DriftStrategy(Wrapper, Strategy):
     0.1
     """
 
-    def __init__(
-        self,
-        inner: Strategy,
-        *,
-        include: Patterns = (),
-        exclude: Patterns = (),
-        min_clients: int = 4,
-        by_layer: bool = False,
-        normalize_rounds: bool = False,
-        band_edges: Sequence[float] = BAND_EDGES,
-    ) -> None:
+    def __init__(self, inner: Strategy, **options: Unpack[DriftOptions]) -> None:
         if not isinstance(inner, Strategy):
             raise TypeError(
                 f"DriftStrategy wraps an instance of a flwr.serverapp.strategy class, got {inner!r}"
                 ". For flwr.server.strategy, which has aggregate_fit, use LegacyDriftStrategy."
             )
         self.inner = inner
-        self._rounds = Rounds(
-            Traits(inner, FedAvg, hooks=("aggregate_train", "_check_and_log_replies")),
-            include=include,
-            exclude=exclude,
-            min_clients=min_clients,
-            by_layer=by_layer,
-            normalize_rounds=normalize_rounds,
-            band_edges=band_edges,
-        )
+        traits = Traits(inner, FedAvg, hooks=("aggregate_train", "_check_and_log_replies"))
+        self._rounds = Rounds(traits, options)
         self._model_key = ""
         self._also_sent: dict[str, ArrayRecord] = {}
         self._failed_rounds: int | None = None  # counted in start(), until a client succeeds

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 from unbitrium_flwr.metrics import BAND_EDGES, DriftSummary
 from unbitrium_flwr.metrics.selection import Patterns, Selection
@@ -47,24 +47,32 @@ class Measurement:
     average: Model | None  # if the inner strategy is a plain average
 
 
-class Rounds:
-    """Runs the rounds of one wrapper. See `DriftStrategy` for the options."""
+class DriftOptions(TypedDict, total=False):
+    """The options of both wrappers, which `DriftStrategy` describes."""
 
-    def __init__(
-        self,
-        traits: Traits,
-        *,
-        include: Patterns = (),
-        exclude: Patterns = (),
-        min_clients: int = 4,
-        by_layer: bool = False,
-        normalize_rounds: bool = False,
-        band_edges: Sequence[float] = BAND_EDGES,
-    ) -> None:
+    include: Patterns
+    exclude: Patterns
+    min_clients: int
+    by_layer: bool
+    normalize_rounds: bool
+    band_edges: Sequence[float]
+
+
+class Rounds:
+    """Runs the rounds of one wrapper."""
+
+    def __init__(self, traits: Traits, options: DriftOptions) -> None:
+        known = DriftOptions.__annotations__
+        if unknown := sorted(options.keys() - known.keys()):
+            raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(known)}")
         self.traits = traits
-        self.reporter = Reporter(min_clients, by_layer, normalize_rounds)
-        self._selection = Selection(include, exclude)
-        self._edges = check_edges(band_edges)
+        self.reporter = Reporter(
+            options.get("min_clients", 4),
+            options.get("by_layer", False),
+            options.get("normalize_rounds", False),
+        )
+        self._selection = Selection(options.get("include", ()), options.get("exclude", ()))
+        self._edges = check_edges(options.get("band_edges", BAND_EDGES))
         self._sent: SentModel | None = None
         self._chosen: set[str] = set()
         self._asked = 0
