@@ -23,7 +23,7 @@ class Clients:
     def fingerprint(self) -> str:
         """Return the SHA-256 of who holds which rows."""
         sizes = np.array([len(rows) for rows in self.rows])
-        return hashlib.sha256(np.concatenate([sizes, *self.rows]).astype("<i8")).hexdigest()
+        return hashlib.sha256(np.concatenate([sizes, *self.rows]).astype("<i8").data).hexdigest()
 
     def label_counts(self, dataset: Dataset) -> NDArray[np.int32]:
         """Return the clients x classes matrix of counts."""
@@ -52,7 +52,9 @@ def _modm(dataset: Dataset, settings: RunSettings) -> Clients:
         replace=settings.with_replacement,
         min_size=settings.min_client_size,
     )
-    return Clients(sampler.partition(dataset.train_labels), sampler.assignments)
+    return Clients(
+        sampler.partition(dataset.train_labels, dataset.class_names), sampler.assignments
+    )
 
 
 def _natural(dataset: Dataset, settings: RunSettings) -> Clients:

@@ -5,6 +5,7 @@ import importlib.machinery
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from unbitrium_flwr.app.clients import Clients, split_among_clients
 from unbitrium_flwr.app.job import decode_data
@@ -42,7 +43,7 @@ class RunInputs:
     def record_in(self, store: RunStore) -> None:
         """Start the run's folder with a description of its inputs."""
         dataset = open_shared(self.fingerprints["data"])
-        tables = {"label-counts": self.clients.label_counts(dataset)}
+        tables: dict[str, Any] = {"label-counts": self.clients.label_counts(dataset)}
         if self.clients.components is not None:
             tables["components"] = self.clients.components
         about = {

@@ -5,6 +5,7 @@ import json
 import os
 import platform
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -82,11 +83,8 @@ class Manifest(BaseModel):
                 if (store := run.store(out)).has_results():
                     _refuse_change(out, run, wanted.get(store.folder))
             self.launches = stored.launches
-        elif others := [path.name for path in out.iterdir() if not path.name.startswith(".")]:
-            if others != [f"{MANIFEST_FILE}.partial"]:
-                raise ValueError(
-                    f"{out} holds other files, such as {others[0]}; choose a new folder"
-                )
+        elif other := next((p for p in out.glob("[!.]*") if p.stem != MANIFEST_FILE), None):
+            raise ValueError(f"{out} holds other files, such as {other.name}; choose a new folder")
 
 
 def _refuse_change(out: Path, stored: PlannedRun, wanted: PlannedRun | None) -> None:
@@ -103,7 +101,8 @@ def describe_launch(workers: int, device: str, data_fingerprints: dict[str, str]
     """Return the versions and hardware in use, for `Manifest.launches`."""
     versions = {"python": platform.python_version()}
     for library in _LIBRARIES:
-        versions |= {library: found.version for found in metadata.distributions(name=library)}
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "versions": versions,

@@ -9,13 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from unbitrium_flwr.app.hosting import Assignment, HostedClients
 from unbitrium_flwr.app.job import Stream, random_stream
 from unbitrium_flwr.app.store import RunStore
 from unbitrium_flwr.app.strategy import build_inner, wrap
+from unbitrium_flwr.strategies.records import to_record, to_tensors
 from unbitrium_flwr.strategies.scaffold import Scaffold
 
 Row = dict[str, Any]
@@ -101,11 +102,12 @@ class Run:
         for client, state in states.items():
             self._store.write_state(client, number, state)
             self._state_rounds[client] = number
-        row = {"round": number, **(metrics or {}), **work, "seconds": time.perf_counter() - began}
+        told = {k: v for k, v in (metrics or {}).items() if not k.startswith("applied-")}
+        row = {"round": number, **told, **work, "seconds": time.perf_counter() - began}
         return _EndedRound(row, self._checkpoint(), outdated)
 
     def _assign(self, messages: list[Message], number: int) -> list[Assignment]:
-        """Slow a share of the cohort down to a random number of epochs, as the FedProx paper does."""
+        """Give stragglers a random, lower number of epochs, as the FedProx paper does."""
         settings = self._settings
         rng = random_stream(settings.seed, Stream.STRAGGLERS, number)
         count = min(round(settings.stragglers * len(messages)), len(messages) - 1)
@@ -146,8 +148,8 @@ class Run:
         records = RecordDict(
             {"model": self._arrays, "progress": ConfigRecord({"json": json.dumps(progress)})}
         )
-        if (fallback := self._strategy.fallback_arrays) is not None:
-            records["fallback"] = fallback
+        if self._strategy.fallback is not None:
+            records["fallback"] = to_record(self._strategy.fallback)
         if isinstance(self._inner, Scaffold):
             records.update(self._inner.state())
         return records
@@ -159,8 +161,8 @@ class Run:
         progress = json.loads(cast(str, records["progress"]["json"]))
         self._round, self._arrays = progress["round"], records.array_records["model"]
         self._state_rounds = dict(progress["client-states"])
-        self._strategy.load_state_dict(progress["strategy"])
-        self._strategy.fallback_arrays = records.array_records.get("fallback")
+        fallback = to_tensors(records.array_records["fallback"]) if "fallback" in records else None
+        self._strategy.load_state_dict(progress["strategy"], fallback)
         if isinstance(self._inner, Scaffold):
             self._inner.restore(records)
         self._store.rewind(self._round)

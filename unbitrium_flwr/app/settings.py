@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from unbitrium_flwr.control.presets import CONTROLLERS
-from unbitrium_flwr.partitioning.parsing import _read as read_mixture
+from unbitrium_flwr.partitioning.parsing import read_mixture
 from unbitrium_flwr.training.data.sources import check_dataset_name, is_generated
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold", "fednova")
@@ -151,7 +151,7 @@ class RunSettings(Table):
     model: Annotated[str, _one_of(MODEL_NAMES, or_import_path=True)] = "mlp"
     dataset: Annotated[str, AfterValidator(check_dataset_name)] = "digits"
     partitioner: Annotated[str, _one_of(("auto", "modm", "natural", *FLOWER_PARTITIONERS))] = "auto"
-    partitioner_options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = {}
+    partitioner_options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
     mixture: Annotated[str, BeforeValidator(_json_from_table)] = "geographic"
     client_sizes: Annotated[str, _one_of(_SIZE_RULES)] | int | list[int] = "equal"
     use_all_rows: bool = False

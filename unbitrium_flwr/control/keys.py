@@ -7,6 +7,11 @@ APPLIED_EPOCHS = "applied-local-epochs"
 APPLIED_MU = "applied-proximal-mu"
 
 
+def scale_epochs(epochs: int, factor: float) -> int:
+    """Return fewer epochs, but never turn some into none."""
+    return max(min(epochs, 1), round(epochs * factor))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ConfigKeys:
     """Config keys of the three levers. By default mu has the name that FedProx gives it."""

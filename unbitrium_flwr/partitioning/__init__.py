@@ -3,8 +3,9 @@
 Importing this package loads NumPy only. `MoDM` loads flwr-datasets on first access.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from unbitrium_flwr._lazy import lazy_exports
 from unbitrium_flwr.partitioning.diagnostics import Diagnostics
 from unbitrium_flwr.partitioning.mixture import Mixture
 from unbitrium_flwr.partitioning.parsing import parse_mixture
@@ -25,10 +26,4 @@ __all__ = [
     "parse_mixture",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name == "MoDM":
-        from unbitrium_flwr.partitioning.partitioner import MoDM
-
-        return MoDM
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+__getattr__ = lazy_exports(__name__, {"MoDM": "partitioner"})

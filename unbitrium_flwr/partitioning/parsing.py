@@ -31,10 +31,11 @@ def parse_mixture(text: str, num_classes: int, class_names: Sequence[str] | None
     names = [str(name) for name in (range(num_classes) if class_names is None else class_names)]
     if len(names) != num_classes:
         raise ValueError(f"There are {len(names)} class names for {num_classes} classes.")
-    return _read(text.strip(), num_classes).for_classes(names)
+    return read_mixture(text.strip(), num_classes).for_classes(names)
 
 
-def _read(text: str, num_classes: int) -> Mixture:
+def read_mixture(text: str, num_classes: int) -> Mixture:
+    """Read a mixture as it is written, before it is fitted to a data set's classes."""
     if text.startswith(("{", "[")):
         return Mixture.from_json(text)
     preset = text.lower().replace("_", "-").replace(" ", "-")

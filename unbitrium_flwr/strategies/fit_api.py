@@ -11,8 +11,9 @@ from flwr.server.strategy import FedAvg, Strategy
 
 from unbitrium_flwr.strategies import fit_inbox
 from unbitrium_flwr.strategies.reply import spelled_out
-from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds, Wrapper
+from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds
 from unbitrium_flwr.strategies.traits import Traits
+from unbitrium_flwr.strategies.wrapper import Wrapper
 
 
 class LegacyDriftStrategy(Wrapper, Strategy):
@@ -25,7 +26,7 @@ class LegacyDriftStrategy(Wrapper, Strategy):
     names : iterable of str, optional
         The name of each array, such as ``model.state_dict()``. Without them the arrays are
         called "0", "1", ..., and BatchNorm statistics are recognised by their place in the list.
-    include, exclude, min_clients, by_layer, normalize_rounds, band_edges
+    **options
         As in `DriftStrategy`.
 
     Examples
@@ -62,6 +63,8 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Return the inner strategy's instructions, and note the model that they carry."""
+        if self.stop_reason:  # Flower's server then skips each remaining round.
+            return []
         instructions = self.inner.configure_fit(server_round, parameters, client_manager)
         # A subclass may send a changed model, and clients start from that.
         sent = [ins.parameters for _, ins in instructions]
@@ -72,7 +75,11 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         if len(names) != len(tensors):
             raise ValueError(f"names= has {len(names)} names for a model of {len(tensors)} arrays")
         self._rounds.begin(dict(zip(names, tensors, strict=True)), len(instructions))
-        return instructions
+        return [(client, self._steered(ins)) for client, ins in instructions]
+
+    def _steered(self, ins: FitIns) -> FitIns:
+        changes = self._rounds.steering.changes(ins.config, fit_api=True)
+        return FitIns(ins.parameters, {**ins.config, **changes}) if changes else ins
 
     def aggregate_fit(
         self, server_round: int, results: fit_inbox.Results, failures: fit_inbox.Failures
@@ -86,6 +93,8 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         metrics : dict
             The inner strategy's metrics and the drift metrics.
         """
+        if self.stop_reason:
+            return None, {}
         inbox = fit_inbox.FitInbox(self.inner, self._rounds, results, failures)
         model, metrics = self._rounds.finish(server_round, inbox)
         if model is None:
@@ -97,6 +106,8 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Return the inner strategy's instructions."""
+        if self.stop_reason:
+            return []
         return self.inner.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(

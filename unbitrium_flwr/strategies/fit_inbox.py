@@ -55,6 +55,10 @@ class FitInbox:
         """Spell out what a reply holds beside its model."""
         return spelled_out(reply.source[1].metrics)
 
+    def reported(self, reply: Reply) -> Metrics:
+        """Return a reply's own metrics."""
+        return reply.source[1].metrics
+
     def _all_failures(self) -> Failures:
         # A DP wrapper skips any round with a failure, so one broken client would stall it.
         rejected = [] if self._traits.private else [r.source for r in self.replies if r.fault]

@@ -1,19 +1,37 @@
 """The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any, Unpack
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from unbitrium_flwr.strategies import records
 from unbitrium_flwr.strategies.message_inbox import MessageInbox
 from unbitrium_flwr.strategies.report import logger
-from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds, Wrapper
+from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds
 from unbitrium_flwr.strategies.traits import Traits
+from unbitrium_flwr.strategies.wrapper import Wrapper
 
 _HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
+
+
+_Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+
+
+class _Stopped(Exception):
+    """Leaves `Strategy.start`, which has no other way out."""
+
+
+def _recording(evaluate: _Evaluate, result: Result) -> _Evaluate:
+    def evaluate_and_record(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
+        if (metrics := evaluate(server_round, arrays)) is not None:
+            result.evaluate_metrics_serverapp[server_round] = metrics
+        return metrics
+
+    return evaluate_and_record
 
 
 class DriftStrategy(Wrapper, Strategy):
@@ -23,6 +41,11 @@ class DriftStrategy(Wrapper, Strategy):
     ----------
     inner : flwr.serverapp.strategy.Strategy
         The strategy that samples clients and aggregates their replies.
+    controller : DriftController, optional
+        Steers the clients' settings by drift, discards ruined rounds and rejects wild clients.
+    early_stopping : bool
+        Stop with the last good model when drift explodes and nothing helps; `stop_reason` then
+        says why. On by default, except around a differential-privacy wrapper.
     include : str or iterable of str
         Names or glob patterns of arrays that count towards drift, whatever the defaults and
         `exclude` say. By default integers and normalisation statistics do not.
@@ -58,6 +81,7 @@ class DriftStrategy(Wrapper, Strategy):
         self._model_key = ""
         self._also_sent: dict[str, ArrayRecord] = {}
         self._failed_rounds: int | None = None  # counted in start(), until a client succeeds
+        self._so_far: Result | None = None  # in start(), what an early stop would return
 
     def summary(self) -> None:
         """Log the configuration."""
@@ -68,6 +92,10 @@ class DriftStrategy(Wrapper, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Return the inner strategy's messages, and note the model that they carry."""
+        if self.stop_reason:
+            if self._so_far is not None:
+                raise _Stopped
+            return []
         model = records.to_tensors(arrays)
         messages = list(self.inner.configure_train(server_round, arrays, config, grid))
         key = self._rounds.traits.setting("arrayrecord_key", "arrays")
@@ -79,7 +107,20 @@ class DriftStrategy(Wrapper, Strategy):
         if sent is not arrays and all(m.content.get(key) == sent for m in messages):
             model = (model if sent.keys() <= model.keys() else {}) | records.to_tensors(sent)
         self._rounds.begin(model, len(messages))
+        if self._rounds.steering.controller:
+            for message in messages:
+                self._steer(message)
         return messages
+
+    def _steer(self, message: Message) -> None:
+        """Change a copy of the config: the user's own lives on into the next round."""
+        configs = records.records_of(message.content, ConfigRecord)
+        key = self._rounds.traits.setting("configrecord_key", "config")
+        key = next(iter(configs)) if len(configs) == 1 else key
+        config = configs.get(key, ConfigRecord())
+        if changes := self._rounds.steering.changes(config, fit_api=False):
+            steered = ConfigRecord({**config, **changes})
+            message.content = RecordDict({**message.content, key: steered})
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -93,15 +134,24 @@ class DriftStrategy(Wrapper, Strategy):
         metrics : MetricRecord or None
             The inner strategy's metrics and the drift metrics; None if nobody was asked.
         """
+        if self.stop_reason:
+            return None, None
         inbox = MessageInbox(self.inner, self._rounds.traits, replies)
         inbox.read_metrics(training=True)
         inbox.read_arrays(self._rounds.sent, self._model_key, self._also_sent)
         model, metrics = self._rounds.finish(server_round, inbox)
         if self._failed_rounds is not None and metrics:
-            self._failed_rounds = self._failed_rounds + 1 if self._rounds.failure else None
+            # Clients that diverge do work: the controller or the early stop deals with them.
+            dealt_with = metrics.get("control-discarded") or self.stop_reason
+            failed = self._rounds.failure and not dealt_with
+            self._failed_rounds = self._failed_rounds + 1 if failed else None
             self._raise_after(_HOPELESS_AFTER)
         arrays = None if model is None else records.to_record(model, like=inbox.result)
-        return arrays, MetricRecord(metrics) if metrics else None
+        record = MetricRecord(metrics) if metrics else None
+        if self._so_far is not None and record:
+            self._so_far.train_metrics_clientapp[server_round] = record
+            self._so_far.arrays = arrays or self._so_far.arrays
+        return arrays, record
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -119,10 +169,15 @@ class DriftStrategy(Wrapper, Strategy):
         if accepted is None:
             return None
         messages = [inbox.message(reply) for reply in accepted]
-        return self.inner.aggregate_evaluate(server_round, messages + inbox.failed)
+        metrics = self.inner.aggregate_evaluate(server_round, messages + inbox.failed)
+        if self._so_far is not None and metrics is not None:
+            self._so_far.evaluate_metrics_clientapp[server_round] = metrics
+        return metrics
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
         """Run the rounds, with the arguments of the inner strategy's `start`.
+
+        After an early stop the result holds the last good model, and the rounds up to then.
 
         Raises
         ------
@@ -132,12 +187,18 @@ class DriftStrategy(Wrapper, Strategy):
         """
         overridden = type(self.inner).start is not Strategy.start
         start = self._inner_calling_back().start if overridden else super().start
-        self._failed_rounds = 0
+        self._failed_rounds, self._so_far = 0, Result()
+        call = inspect.signature(start).bind(grid, initial_arrays, *args, **kwargs)
+        for arguments in (call.arguments, *(a for a in call.arguments.values() if type(a) is dict)):
+            if arguments.get("evaluate_fn"):
+                arguments["evaluate_fn"] = _recording(arguments["evaluate_fn"], self._so_far)
         try:
-            result = start(grid, initial_arrays, *args, **kwargs)
+            result = start(*call.args, **call.kwargs)
             self._raise_after(1)
+        except _Stopped:
+            result = self._so_far
         finally:
-            self._failed_rounds = None
+            self._failed_rounds = self._so_far = None
         if isinstance(result, Result) and not result.arrays:
             result.arrays = initial_arrays
         return result

@@ -119,6 +119,10 @@ class MessageInbox:
         sums = [crc32(data) for extra in extras for _, data in extra]
         return f"{sums} {records.other_values(content)}"
 
+    def reported(self, reply: Reply) -> Metrics:
+        """Return a reply's own metrics."""
+        return _values(_metric_records(reply))
+
     def content(self, reply: Reply) -> RecordDict:
         """Return a reply's content without the metrics that most replies lack."""
         if self._metrics is None:

@@ -26,10 +26,12 @@ class Reply:
     names: Sequence[str] = ()
     tensors: Sequence[bytes] = ()
     fault: str | None = None
+    diverged: bool = False  # rejected for what too high a learning rate also causes
 
-    def reject(self, fault: str) -> None:
+    def reject(self, fault: str, *, diverged: bool = False) -> None:
         """Reject the reply; the first reason stands."""
-        self.fault = self.fault or fault
+        if self.fault is None:
+            self.fault, self.diverged = fault, diverged
 
     def weigh(self, key: str, weight: Any) -> None:
         """Take the reply's weight, or reject the reply for it."""

@@ -64,6 +64,10 @@ class Reporter:
         self.warn("errors", text, about=common.rpartition("\n")[2])
         return common
 
+    def may_tell(self, summary: DriftSummary) -> bool:
+        """Say whether anything may depend on a summary: one reply's is that client's own."""
+        return summary.clients > 1 or self._min_clients == 1
+
     def metrics(self, summary: DriftSummary) -> dict[str, float]:
         """Return what may be told of a summary."""
         full = summary.clients >= self._min_clients
@@ -74,8 +78,8 @@ class Reporter:
                 "are reported, and with one reply no drift at all: more would reveal single "
                 "clients' drift. Lower min_clients= on the strategy to report it anyway.",
             )
-            if summary.clients == 1:
-                return {}
+        if not self.may_tell(summary):
+            return {}
         drifts = {"drift-mean": summary.mean}
         if full:
             drifts |= {"drift-max": summary.max, "drift-std": summary.std}

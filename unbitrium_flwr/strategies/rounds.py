@@ -1,20 +1,27 @@
 """One round's logic, for both Flower APIs: screen and measure, summarise, aggregate."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress
 from typing import Any, Protocol, TypedDict
 
-from unbitrium_flwr.metrics import BAND_EDGES, DriftSummary
+import numpy as np
+
+from unbitrium_flwr.control import DriftController
+from unbitrium_flwr.control.watch import wild_clients
+from unbitrium_flwr.metrics import BAND_EDGES, DriftSummary, norms
 from unbitrium_flwr.metrics.selection import Patterns, Selection
 from unbitrium_flwr.metrics.severity import check_edges
 from unbitrium_flwr.strategies import handover
 from unbitrium_flwr.strategies.layout import Layer, SentModel, agree_on_layers, mark_measured
 from unbitrium_flwr.strategies.reply import Reply, by_content, usable
 from unbitrium_flwr.strategies.report import Reporter, log_round
+from unbitrium_flwr.strategies.steering import Model, Observation, Steering, Verdict
 from unbitrium_flwr.strategies.sweep import sweep
 from unbitrium_flwr.strategies.traits import Traits
 
-Model = dict[str, bytes]
 Metrics = dict[str, Any]
 
 
@@ -27,6 +34,9 @@ class Inbox(Protocol):
 
     def tie_break(self, reply: Reply) -> str:
         """Spell out what a reply holds beside its model."""
+
+    def reported(self, reply: Reply) -> Mapping[str, Any]:
+        """Return a reply's own metrics."""
 
     def client_metrics(self, replies: Sequence[Reply]) -> Metrics | None:
         """Aggregate the clients' metrics as the inner FedAvg would; None if it skips the round."""
@@ -45,11 +55,14 @@ class Measurement:
     layers: list[Layer]
     summary: DriftSummary | None
     average: Model | None  # if the inner strategy is a plain average
+    tame_mean: float  # mean drift without wild clients
 
 
 class DriftOptions(TypedDict, total=False):
     """The options of both wrappers, which `DriftStrategy` describes."""
 
+    controller: DriftController | None
+    early_stopping: bool
     include: Patterns
     exclude: Patterns
     min_clients: int
@@ -73,6 +86,13 @@ class Rounds:
         )
         self._selection = Selection(options.get("include", ()), options.get("exclude", ()))
         self._edges = check_edges(options.get("band_edges", BAND_EDGES))
+        self.steering = Steering(
+            options.get("controller"),
+            options.get("early_stopping"),
+            self._edges,
+            traits,
+            self.reporter,
+        )
         self._sent: SentModel | None = None
         self._chosen: set[str] = set()
         self._asked = 0
@@ -99,6 +119,8 @@ class Rounds:
                 "The global model has no trained floating-point arrays, so it has no drift. "
                 "include= names other arrays to measure.",
             )
+        else:
+            self.steering.begin(self._sent.arrays[name] for name in sorted(self._chosen))
         if self.traits.private:
             self.reporter.warn(
                 "differential privacy",
@@ -112,10 +134,13 @@ class Rounds:
             return None, {}
         measurement = self.measure(inbox)
         drift_metrics = self._report(server_round, inbox, measurement)
+        verdict = self._judge(server_round, inbox, measurement)
+        if not verdict.keep:
+            return verdict.model, drift_metrics | verdict.metrics
         model, metrics = self.aggregate(server_round, inbox, measurement)
         if model is not None:
             self.reporter.resolved("kept")
-        return model, metrics | drift_metrics
+        return model, metrics | drift_metrics | verdict.metrics
 
     def measure(self, inbox: Inbox) -> Measurement:
         """Screen the replies and summarise their drift, without touching the inner strategy."""
@@ -124,8 +149,20 @@ class Rounds:
         replies = in_order(inbox.replies, inbox.tie_break)
         mark_measured(layers, self._chosen if inbox.measurable else (), replies)
         averaging = self.traits.plain_average
-        found = sweep(layers, replies, average=averaging, max_drift=self.traits.max_drift)
-        summary = None
+        go = partial(sweep, layers, replies, average=averaging, max_drift=self.traits.max_drift)
+        found = go()
+        summary, tame_mean = None, 0.0
+        if found and found.layer_means:
+            wild = wild_clients(
+                found.drifts, found.shares, found.global_norm, self.steering.watch, self._edges[2]
+            )
+            tame = found.drifts[~wild]
+            tame_mean = float((tame / len(tame)).sum())
+            if self.steering.controller and wild.any():
+                for reply in compress(usable(replies), wild):
+                    reply.reject("it drifted far beyond the other clients", diverged=True)
+                found = None  # frees the first average
+                found = go()
         if found and found.layer_means:
             summary = DriftSummary.of(
                 found.drifts,
@@ -136,7 +173,24 @@ class Rounds:
                 edges=self._edges,
             )
         average = self.sent.tensors | found.average if found and averaging else None
-        return Measurement(usable(replies), layers, summary, average)
+        return Measurement(usable(replies), layers, summary, average, tame_mean)
+
+    def _judge(self, server_round: int, inbox: Inbox, measurement: Measurement) -> Verdict:
+        summary, kept = measurement.summary, measurement.replies
+        diverged = sum(reply.diverged for reply in inbox.replies)
+        norm = summary.global_norm if summary else self._sent_norm()
+        heard = kept or [reply for reply in inbox.replies if reply.diverged]
+        seen = Observation(
+            summary if summary and self.reporter.may_tell(summary) else None,
+            measurement.tame_mean,
+            diverged / (diverged + len(kept) or 1),
+            [(r.weight, inbox.reported(r)) for r in heard] if self.steering.controller else [],
+        )
+        return self.steering.judge(server_round, seen, self.sent.tensors, norm)
+
+    def _sent_norm(self) -> float:
+        arrays = (np.abs(self.sent.arrays[name]) for name in sorted(self._chosen))
+        return math.hypot(*(norms.scaled_norm(a[np.isfinite(a)].astype(float)) for a in arrays))
 
     def aggregate(
         self, server_round: int, inbox: Inbox, measurement: Measurement
@@ -198,27 +252,3 @@ def in_order(replies: Iterable[Reply], tie_break: Callable[[Reply], str]) -> lis
     return by_content(
         usable(replies), lambda reply: reply.tensors, lambda r: f"{r.weight!r} {tie_break(r)}"
     )
-
-
-class Wrapper:
-    """What the wrappers of both APIs offer beside their API's own methods."""
-
-    inner: Any
-    _rounds: Rounds
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the wrapper's state as JSON-able values; the inner strategy's is not in it."""
-        return self._rounds.reporter.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from the result of `state_dict`."""
-        self._rounds.reporter.load_state_dict(state)
-
-    def __getattr__(self, name: str) -> Any:
-        # Code that read its strategy's attributes keeps working after the one-line change.
-        if name == "inner" or name.startswith("_"):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self.inner, name)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.inner!r})"

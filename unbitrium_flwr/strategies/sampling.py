@@ -88,7 +88,7 @@ class _Cohorts:
         reason = "it timed out"
         for reply in grid.send_and_receive(questions, timeout=_ANSWER_TIMEOUT_SECONDS):
             if reply.has_error():
-                reason = reply.error.reason
+                reason = str(reply.error.reason)
                 continue
             place = cast(dict[str, int], reply.content["place"])
             self._partitions[reply.metadata.src_node_id] = place["partition-id"]

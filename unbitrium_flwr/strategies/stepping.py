@@ -1,7 +1,7 @@
 """A base for strategies that move the global model by a weighted sum of the clients' updates."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -58,7 +58,7 @@ class SteppingStrategy(FedAvg):
         shares = weights / weights.sum()
         factors = self._step_factors(server_round, usable, shares)
         trained = set(trained_names(self._model))
-        models = [content[self.arrayrecord_key] for content in contents]
+        models = [cast(ArrayRecord, content[self.arrayrecord_key]) for content in contents]
         stepped = ArrayRecord()
         for name, start in self._model.items():
             pairs = zip(factors if name in trained else shares, models, strict=True)

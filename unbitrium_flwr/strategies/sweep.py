@@ -56,7 +56,7 @@ def sweep(
             if found.drifts.max() <= max_drift:
                 return found
             for client in np.flatnonzero(~(found.drifts <= max_drift)):
-                remaining[client].reject("its values are too large to aggregate")
+                remaining[client].reject("its values are too large to aggregate", diverged=True)
         give_up = False
         del found
     return None
@@ -85,7 +85,9 @@ def _one_pass(
     for job, lengths in map_with_scratch(_run, jobs(), scratch, workers):
         if isinstance(lengths, Broken):
             for client in lengths.clients:
-                replies[client].reject(f"{quoted(job.layer.name)} holds NaN or infinite values")
+                replies[client].reject(
+                    f"{quoted(job.layer.name)} holds NaN or infinite values", diverged=True
+                )
             if give_up:
                 return found
             lengths = np.zeros(len(replies) + 2)

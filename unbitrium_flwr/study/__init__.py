@@ -1,9 +1,8 @@
 """Studies: from a config file to stored results and a report."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from unbitrium_flwr._extras import needs_simulation_extra
+from unbitrium_flwr._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from unbitrium_flwr.study.api import run_study
@@ -13,11 +12,6 @@ if TYPE_CHECKING:
 __all__ = ["load_rounds", "run_study", "write_report"]
 
 # Loaded on first use: a study starts Flower before it imports pandas and matplotlib.
-_MODULES = {"load_rounds": "results", "run_study": "api", "write_report": "report"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with needs_simulation_extra(name):
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_exports(
+    __name__, {"load_rounds": "results", "run_study": "api", "write_report": "report"}
+)

@@ -30,11 +30,11 @@ class StudyTable(Table):
     """The keys of a study's file that are not settings of a run."""
 
     title: str = ""
-    seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] = [0]
+    seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] = Field([0])
     baseline: str = ""
     target_accuracy: float | None = Field(None, gt=0, le=1)
-    arms: Annotated[list[dict[str, Any]], Field(min_length=1)] = [{}]
-    sweep: dict[str, _Values] = {}
+    arms: Annotated[list[dict[str, Any]], Field(min_length=1)] = Field([{}])
+    sweep: dict[str, _Values] = Field({})
 
 
 def read_study(config: str | Path | Mapping[str, Any], data_dir: str | Path | None) -> Manifest:

@@ -47,9 +47,10 @@ def _comparison(baseline: str, compared: list[tuple[ArmSummary, Difference]]) ->
     if unclear := having("no difference found"):
         names = _listed([_name(s) for s, _ in unclear])
         low, high = min(d.low or 0 for _, d in unclear), max(d.high or 0 for _, d in unclear)
+        seeds = _seeds(min(d.pairs for _, d in unclear))
         sentences += [
             f"No difference from {baseline} was found for {names}.",
-            f"That does not show that they are equal: with {_seeds(min(d.pairs for _, d in unclear))}, "
+            f"That does not show that they are equal: with {seeds}, "
             f"anything from {low * 100:+.1f} to {high * 100:+.1f} points is possible.",
         ]
     if lone := having("too few seeds"):

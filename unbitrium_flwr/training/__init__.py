@@ -1,9 +1,8 @@
 """Client-side helpers for a torch training loop, and the app's data, models and local loop."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from unbitrium_flwr._extras import needs_simulation_extra
+from unbitrium_flwr._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from unbitrium_flwr.training.fednova import nova_steps
@@ -14,16 +13,12 @@ if TYPE_CHECKING:
 __all__ = ["LocalSettings", "ProximalTerm", "ScaffoldCorrection", "nova_steps"]
 
 # Loaded on first use: the server reads data through this package and never needs torch.
-_MODULES = {
-    "LocalSettings": "settings",
-    "ProximalTerm": "proximal",
-    "ScaffoldCorrection": "scaffold",
-    "nova_steps": "fednova",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with needs_simulation_extra(name):
-        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = lazy_exports(
+    __name__,
+    {
+        "LocalSettings": "settings",
+        "ProximalTerm": "proximal",
+        "ScaffoldCorrection": "scaffold",
+        "nova_steps": "fednova",
+    },
+)

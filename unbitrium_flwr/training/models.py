@@ -75,7 +75,7 @@ def _image_shape(model: str, input_shape: Shape) -> Shape:
 
 
 def _channels_last(model: nn.Module) -> nn.Module:
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def lenet(input_shape: Shape, num_classes: int) -> nn.Module:

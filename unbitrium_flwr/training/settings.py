@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from unbitrium_flwr.control.keys import APPLIED_EPOCHS, APPLIED_LR, APPLIED_MU, ConfigKeys
+from unbitrium_flwr.control.keys import (
+    APPLIED_EPOCHS,
+    APPLIED_LR,
+    APPLIED_MU,
+    ConfigKeys,
+    scale_epochs,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +50,7 @@ class LocalSettings:
         epochs = int(config.get(keys.epochs, epochs))
         return cls(
             lr=float(config.get(keys.lr, lr) * config.get(keys.lr_scale, 1.0)),
-            epochs=max(min(epochs, 1), round(epochs * config.get(keys.epochs_scale, 1.0))),
+            epochs=scale_epochs(epochs, config.get(keys.epochs_scale, 1.0)),
             mu=float(next((config[key] for key in keys.mu_names if key in config), mu)),
         )
 

@@ -1,0 +1,3 @@
+from tests.strategies.conftest import api
+
+__all__ = ["api"]
