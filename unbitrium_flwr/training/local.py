@@ -61,10 +61,14 @@ def train(
     optimizer = SGD(model.parameters(), settings.lr, momentum, weight_decay)
     proximal = ProximalTerm(model, settings.mu)
     piece = batch_size * max(1, _VALUES_AT_ONCE // (batch_size * examples.inputs[0].size))
+    needs_pairs = any(isinstance(module, _BATCH_NORMS) for module in model.modules())
     steps, total_loss = 0, torch.zeros((), device=device)
     with torch.no_grad():
         for _ in range(settings.epochs):
             order = rng.permutation(examples.rows)
+            # One example has no batch statistics: it sits this epoch out, or is all there is.
+            if needs_pairs and len(order) % batch_size == 1:
+                order = order[:-1] if len(order) > 1 else order.repeat(2)
             for start in range(0, len(order), piece):
                 inputs, labels = examples.tensors(order[start : start + piece], device)
                 for batch in zip(inputs.split(batch_size), labels.split(batch_size), strict=True):
@@ -80,16 +84,9 @@ def train(
 def _backpropagate(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
     if type(model) is DenseNet:
         return model.backpropagate(inputs, labels)
-    # One example has no batch statistics, so BatchNorm uses its running ones.
-    alone = inputs.shape[0] == 1
-    paused = [m for m in model.modules() if isinstance(m, _BATCH_NORMS)] if alone else []
-    for module in paused:
-        module.eval()
     with torch.enable_grad():
         loss = functional.cross_entropy(model(inputs), labels)
         loss.backward()
-    for module in paused:
-        module.train()
     return loss.detach()
 
 

@@ -9,9 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import pytest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+ROOT = Path(__file__).parents[1]
 
 
 def free_port():
@@ -71,8 +70,8 @@ class Flower:
             FLWR_HOME=str(self.folder / name),
         )
 
-    def submit(self, example, *options):
-        self.start("run", "flwr", "run", str(EXAMPLES / example), "--stream", *options)
+    def submit(self, app, *options):
+        self.start("run", "flwr", "run", str(ROOT / app), "--stream", *options)
 
     def ended(self):
         return self.processes["run"].poll() is not None
@@ -89,11 +88,3 @@ class Flower:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
         process.wait()
-
-
-@pytest.fixture
-def flower(tmp_path):
-    flower = Flower(tmp_path)
-    yield flower
-    for name in flower.processes:
-        flower.kill(name)
