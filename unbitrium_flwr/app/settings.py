@@ -56,7 +56,8 @@ def suggestion(word: str, choices: Collection[str]) -> str:
     """Return " Did you mean ...?", or nothing if no choice is close."""
     word = word.lower().replace("_", "-")
     close = [_GUESSES[word]] if _GUESSES.get(word) in choices else []
-    close += difflib.get_close_matches(word, list(choices), n=1)
+    lowered = {choice.lower().replace("_", "-"): choice for choice in choices}
+    close += [lowered[match] for match in difflib.get_close_matches(word, lowered, n=1)]
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
