@@ -26,5 +26,4 @@ def fashion_dir():
 def flower(tmp_path):
     flower = Flower(tmp_path)
     yield flower
-    for name in flower.processes:
-        flower.kill(name)
+    flower.close()

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[1]
+# Flower's `uv sync` of each run works offline from here, once it has run online.
+UV_CACHE = os.environ.get("UV_CACHE_DIR", str(Path.home() / ".cache" / "uv"))
 
 
 def free_port():
@@ -22,20 +24,21 @@ def free_port():
 class Flower:
     def __init__(self, folder):
         self.folder, self.port, self.processes = folder, free_port(), {}
-        (folder / "config.toml").write_text(
-            '[superlink]\ndefault = "test"\n\n'
-            f'[superlink.test]\naddress = "127.0.0.1:{self.port}"\ninsecure = true\n'
-        )
         (folder / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks which cloud this is
         self.env = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "HOME": str(folder),
+            "UV_CACHE_DIR": UV_CACHE,
+            "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(self.port),
+            "FLWR_LOCAL_CONTROL_API_PORT": str(free_port()),
             "FLWR_HOME": str(folder),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "PYTHONUNBUFFERED": "1",
+            "PRIVATE_FLOWER": str(folder),
+            "SPT_NOENV": "1",  # or Ray's process titles overwrite that mark
         }
 
     def start(self, name, *command, **env):
@@ -54,6 +57,10 @@ class Flower:
             time.sleep(0.05)
 
     def start_superlink(self, *options):
+        (self.folder / "config.toml").write_text(
+            '[superlink]\ndefault = "test"\n\n'
+            f'[superlink.test]\naddress = "127.0.0.1:{self.port}"\ninsecure = true\n'
+        )
         self.start("link", "flower-superlink", "--insecure", "--port", str(self.port), *options)
 
         def listening():
@@ -73,12 +80,29 @@ class Flower:
     def submit(self, app, *options):
         self.start("run", "flwr", "run", str(ROOT / app), "--stream", *options)
 
-    def ended(self):
-        return self.processes["run"].poll() is not None
+    def ended(self, name="run"):
+        return self.processes[name].poll() is not None
 
-    def output(self):
-        self.wait_until(self.ended)
-        return self.log("run")
+    def output(self, name="run"):
+        self.wait_until(lambda: self.ended(name), seconds=240)
+        return self.log(name)
+
+    def living(self):
+        """Return every process that came from here, detached ones too."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("PRIVATE_FLOWER") == str(self.folder):
+                    found.append(process)
+        return found
+
+    def close(self):
+        for name in self.processes:
+            self.kill(name)
+        while living := self.living():
+            for process in living:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
     def kill(self, name):
         """Kill a process and all that it started, as a power cut would."""

@@ -1,0 +1,66 @@
+"""Time and memory with 100 clients a round out of ever more, here and on Flower's SuperNodes.
+
+Usage: python benchmarks/scale.py
+"""
+
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+
+import psutil
+import tomli_w
+from commands import PEERS, flwr_runs, printed_rounds
+
+from unbitrium_flwr.app.manifest import Manifest
+
+SIZES = {100: 50, 1000: 50, 10_000: 500}  # clients -> rounds
+
+
+def memory(process):
+    """Return the megabytes of a process and all below it, counting shared pages once."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.Error):
+            total += member.memory_full_info().pss
+    return total / 1e6
+
+
+def study(folder, clients, rounds):
+    """Return the median seconds of a round, and the memory by round."""
+    config = {"num-clients": clients, "fraction-train": 100 / clients, "num-server-rounds": rounds}
+    config |= {"model": "logistic", "client-sizes": 32, "with-replacement": True}
+    path, out = folder / f"{clients}.toml", folder / str(clients)
+    path.write_text(tomli_w.dumps(config))
+    process = psutil.Popen(
+        ["unbitrium-flwr", "study", path, "--out", out], stdout=subprocess.DEVNULL
+    )
+    used = {}
+    while process.poll() is None:
+        done = sum(file.read_text().count("\n") - 1 for file in out.glob("runs/*/rounds.jsonl"))
+        if 5 < done < rounds - 5:
+            used[done] = memory(process)
+        time.sleep(2)
+    stored = Manifest.read(out).runs[0].store(out).rounds()
+    return median(row["seconds"] for row in stored[1:]), used
+
+
+def main():
+    print("| Clients | A round (s) | Memory (MB) | An empty round on as many SuperNodes (s) |")
+    print("|--:|--:|--:|--:|")
+    with tempfile.TemporaryDirectory() as folder:
+        for clients, rounds in SIZES.items():
+            seconds, used = study(Path(folder), clients, rounds)
+            with flwr_runs() as flwr_run:
+                _, output = flwr_run(PEERS / "idle_flower", clients, f"nodes={clients}")
+            early = used[min(used, key=lambda done: abs(done - 40))]
+            row = f"| {clients:,} | {seconds:.3f} | {early:.0f} | {printed_rounds(output)[0]:.2f} |"
+            print(row, flush=True)
+    marks = (min(used, key=lambda done: abs(done - goal)) for goal in range(0, rounds + 1, 100))
+    print("\nMemory (MB) by round:", {done: round(used[done]) for done in marks})
+
+
+if __name__ == "__main__":
+    main()
