@@ -6,7 +6,7 @@ the same replies, each in memory of its own, and take turns; the best time of ea
 
 import argparse
 import logging
-import time
+import math
 import tracemalloc
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,8 +15,9 @@ from types import SimpleNamespace
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
 from flwr.server.strategy import FedAvg as FitFedAvg
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, Strategy
 from models import MODELS, random_model
+from timing import best_times
 
 from unbitrium_flwr import DriftStrategy, LegacyDriftStrategy
 from unbitrium_flwr.metrics.npy import encode
@@ -43,22 +44,41 @@ Pair = tuple[Callable[[], object], Callable[[], object]]
 
 
 def message_api(model: Tensors, clients: list[Tensors]) -> Pair:
-    stock, wrapped = FedAvg(), DriftStrategy(FedAvg())
+    stock, wrapped = (
+        aggregation_of(strategy, model, clients) for strategy in (FedAvg(), DriftStrategy(FedAvg()))
+    )
+    return stock, wrapped
+
+
+def aggregation_of(
+    strategy: Strategy, model: Tensors, clients: list[Tensors], **metrics: float
+) -> Callable[[], object]:
+    """Return a call of `aggregate_train` on these clients' replies."""
     grid = SimpleNamespace(get_node_ids=lambda: range(2, len(clients) + 2))
-    sent = wrapped.configure_train(1, to_record(model), ConfigRecord(), grid)
+    sent = strategy.configure_train(1, to_record(model), ConfigRecord(), grid)
     replies = [
         Message(
             RecordDict(
                 {
                     "arrays": to_record(client),
-                    "metrics": MetricRecord({"num-examples": 100 + k, "loss": 0.5}),
+                    "metrics": MetricRecord({"num-examples": 100 + k, "loss": 0.5, **metrics}),
                 }
             ),
             reply_to=message,
         )
         for k, (message, client) in enumerate(zip(sent, clients, strict=True))
     ]
-    return lambda: stock.aggregate_train(1, replies), lambda: wrapped.aggregate_train(1, replies)
+    return lambda: strategy.aggregate_train(1, replies)
+
+
+def encoded_models(name: str, count: int, dtype: str = "float32") -> tuple[Tensors, list[Tensors]]:
+    """Return a global model, and that many clients' models."""
+    arrays = random_model(name, dtype)
+    model, *clients = (
+        {key: encode((a * (1 + 0.01 * k)).astype(a.dtype)) for key, a in arrays.items()}
+        for k in range(count + 1)
+    )
+    return model, clients
 
 
 def fit_api(model: Tensors, clients: list[Tensors]) -> Pair:
@@ -79,17 +99,6 @@ def fit_api(model: Tensors, clients: list[Tensors]) -> Pair:
     )
 
 
-def best_times(pair: Pair, seconds: float) -> list[float]:
-    times: list[list[float]] = [[], []]
-    deadline = time.perf_counter() + seconds
-    while len(times[0]) < 3 or time.perf_counter() < deadline:
-        for run, taken in zip(pair, times, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
-    return [min(taken) for taken in times]
-
-
 def peak_memory(run: Callable[[], object]) -> int:
     tracemalloc.start()
     run()
@@ -99,14 +108,9 @@ def peak_memory(run: Callable[[], object]) -> int:
 
 
 def report(name: str, count: int, dtype: str, seconds: float) -> None:
-    arrays = random_model(name, dtype)
-    model = {key: encode(array) for key, array in arrays.items()}
-    clients = [
-        {key: encode((a * (1 + 0.01 * (k + 1))).astype(a.dtype)) for key, a in arrays.items()}
-        for k in range(count)
-    ]
+    model, clients = encoded_models(name, count, dtype)
     size = sum(map(len, model.values()))
-    parameters = sum(array.size for array in arrays.values())
+    parameters = sum(map(math.prod, MODELS[name].values()))
     for api, build in (("Message", message_api), ("fit", fit_api)):
         pair = build(model, clients)
         stock, wrapped = best_times(pair, seconds)

@@ -6,7 +6,6 @@ checks, and are given the names of the trained parameters.
 """
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord
 from models import MODELS, random_model
+from timing import best_times
 
 from unbitrium_flwr.metrics import ClientDriftNorm
 
@@ -45,17 +45,6 @@ INPUTS = {
         [partial(numpy_loop, read=Array.numpy)],
     ),
 }
-
-
-def best_times(runs: list[Callable[[], float]]) -> list[float]:
-    times: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + 1
-    while len(times[0]) < 3 or time.perf_counter() < deadline:
-        for run, taken in zip(runs, times, strict=True):
-            start = time.perf_counter()
-            run()
-            taken.append(time.perf_counter() - start)
-    return [min(taken) for taken in times]
 
 
 def main() -> None:

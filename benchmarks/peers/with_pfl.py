@@ -33,8 +33,9 @@ def client_data(client):
 
 class Report(TrainingProcessCallback):
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
+        # pfl skips the evaluation after its iteration 0.
         _, scores = evaluation.after_central_iteration(
-            aggregate_metrics, model, central_iteration=central_iteration
+            aggregate_metrics, model, central_iteration=central_iteration + 1
         )
         if os.environ["RANK"] == "0":
             workload.report(next(iter(scores.to_simple_dict().values())))

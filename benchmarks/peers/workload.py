@@ -10,12 +10,18 @@ from torch import nn
 ROUNDS, COHORT, BATCH, LR, TEST_BATCH = 10, 10, 32, 0.05, 250
 
 
+class ChannelsLast(nn.Module):
+    """The faster layout, for the images alone: both peers fail on weights that have it."""
+
+    def forward(self, images):
+        return images.to(memory_format=torch.channels_last)
+
+
 def lenet():
-    # Channels-last and pooling before ReLU make the peers as fast as a careful user would.
-    layers = [nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU()]
+    layers = [ChannelsLast(), nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU()]
     layers += [nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()]
     layers += [nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
-    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    return nn.Sequential(*layers)
 
 
 def load():

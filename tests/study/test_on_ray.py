@@ -142,7 +142,7 @@ def test_the_quickstart_is_a_good_guest(flower):
     tools = all(map(shutil.which, ("unshare", "ip", "strace")))
     if not tools or subprocess.run([*isolate, "true"], check=False).returncode:
         pytest.skip("needs strace, ip and network namespaces")
-    command = re.search(r"unbitrium-flwr study .*", (ROOT / "README.md").read_text())[0]
+    command = re.search(r"unbitrium-flwr study configs/.*", (ROOT / "README.md").read_text())[0]
     watch = "strace -f --seccomp-bpf -o calls -e trace=bind,connect,sendto,sendmsg,sendmmsg -s 0"
     # The study must see to these itself.
     (flower.folder / "ray_bootstrap_config.yaml").unlink()

@@ -12,6 +12,8 @@ from unbitrium_flwr.metrics.selection import Selection
 from unbitrium_flwr.strategies.records import canonical_order, records_of, view_array
 from unbitrium_flwr.strategies.report import logger
 
+_VALUES_IN_CACHE = 15_000
+
 
 def metrics_of(content: RecordDict) -> Mapping[str, Any]:
     """Return a reply's metrics, whatever their record is called."""
@@ -26,12 +28,16 @@ def trained_names(model: ArrayRecord) -> list[str]:
 def combine(start: Array, terms: Iterable[tuple[float, Array]], *, as_updates: bool) -> Array:
     """Return start + sum(factor * array), or start + sum(factor * (array - start))."""
     base = view_array(start)
-    total, factors = np.zeros(base.shape, np.result_type(base, np.float64)), 0.0
-    for factor, array in terms:
-        total += np.multiply(view_array(array), factor, dtype=total.dtype)
-        factors += factor
-    total += np.multiply(base, 1 - factors if as_updates else 1, dtype=total.dtype)
-    return Array(np.asarray(total if base.dtype.kind in "fc" else np.rint(total), base.dtype))
+    rows = [(factor, view_array(array).reshape(base.size)) for factor, array in terms]
+    rows.append((1 - sum(factor for factor, _ in rows) if as_updates else 1, base.ravel()))
+    result, wide = np.empty(base.size, base.dtype), np.result_type(base, np.float64)
+    for first in range(0, base.size, _VALUES_IN_CACHE):
+        span = slice(first, first + _VALUES_IN_CACHE)
+        total = np.zeros(len(result[span]), wide)
+        for factor, row in rows:
+            total += np.multiply(row[span], factor, dtype=wide)
+        result[span] = total if base.dtype.kind in "fc" else np.rint(total)
+    return Array(result.reshape(base.shape))
 
 
 class SteppingStrategy(FedAvg):

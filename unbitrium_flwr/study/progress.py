@@ -1,6 +1,7 @@
 """Follow a study's stored rounds, and show how far it is."""
 
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Self
 
@@ -86,5 +87,6 @@ class StudyProgress:
         task, now = self._bar.tasks[0], time.monotonic()
         if self._bar.disable and now - self._last_plain_line > _SECONDS_BETWEEN_PLAIN_LINES:
             self._last_plain_line = now
-            left = f", about {task.time_remaining:.0f} s left" if task.time_remaining else ""
+            seconds = task.time_remaining
+            left = f", about {timedelta(seconds=seconds)} left" if seconds else ""
             self._lines.print(f"{done}, {task.completed:.0f}/{task.total:.0f} rounds{left}")

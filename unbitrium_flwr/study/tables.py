@@ -80,7 +80,7 @@ def terminal_table(rows: Sequence[Mapping[str, str]]) -> Table:
     columns = [column for column in _BRIEF_COLUMNS if column in rows[0]]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for column in columns:
-        table.add_column(column, overflow="fold")
+        table.add_column(column, overflow="fold", no_wrap=column == "Difference (points)")
     for row in rows:
         table.add_row(*(Text(row[column]) for column in columns))
     return table
