@@ -35,6 +35,8 @@ MISTAKES = [
     ("model = 'nowhere:build'", "cannot find the module"),
     ("data-dir = 'nowhere'", "there is no folder"),
     ("lr = 0,1", "line 1"),
+    ("", "holds no settings"),
+    ("dataset = 'synthetic_mine:load'", "cannot find the module"),
     (f"seeds = {list(range(101))}\n[sweep]\nlr = {list(range(1, 101))}", "the limit is 10,000"),
 ]
 
@@ -69,7 +71,7 @@ def test_arms_seeds_and_sweeps_multiply():
 
 def test_a_file_as_people_type_it_gives_the_same_runs(tmp_path):
     clean = read(tmp_path, "local-epochs = 3\n[[arms]]\nstrategy = 'fedprox'\n")
-    typed = "# Mine\r\n\r\nLocal_Epochs=3\r\n[[Arms]]\r\n\tStrategy = 'FedProx'"
+    typed = "# Mine\r\n\r\nDataset='Digits'\r\nLocal_Epochs=3\r\n[[Arms]]\r\n\tStrategy = 'FedProx'"
     assert read(tmp_path, typed, "utf-8-sig").runs == clean.runs
 
 

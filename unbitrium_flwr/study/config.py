@@ -44,6 +44,8 @@ def read_study(config: str | Path | Mapping[str, Any], data_dir: str | Path | No
     path = Path(config).expanduser().absolute()
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        if not table:
+            raise ValueError("the file holds no settings; `unbitrium-flwr init` writes some")
         return _resolve(table, path.parent, path.stem, data_dir)
     except ValueError as error:
         raise ValueError(f"{config}: {error}") from error

@@ -16,8 +16,10 @@ _SYNTHETIC_CLIENTS = 30
 
 
 def check_dataset_name(name: str) -> str:
-    """Return the name if it can be one of a data set."""
-    if name.startswith("synthetic"):
+    """Return the name, in its usual spelling, if it can be one of a data set."""
+    if name.lower() in _NAMED or name.lower().startswith("synthetic:"):
+        name = name.lower()
+    if name.partition(":")[0] == "synthetic":
         parse_synthetic(name)
     elif name not in _NAMED and ":" not in name:
         close = difflib.get_close_matches(name.lower(), _NAMED, n=1)
@@ -61,7 +63,7 @@ def load_dataset(
     seed, num_clients
         For the Synthetic generator, which makes 30 clients unless told.
     """
-    check_dataset_name(name)
+    name = check_dataset_name(name)
     if name == "digits":
         return _load_digits()
     if name in benchmark_files.BENCHMARKS:
