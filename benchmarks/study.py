@@ -47,25 +47,29 @@ def export(folder, data_dir, runs):
         split.cast_column("image", datasets.Image()).to_parquet(folder / "hub" / f"{name}.parquet")
 
 
-def kernels(cores):
+def kernels(own):
     """Return the seconds for one core's share of a round, on batches that are ready."""
     import torch
+    from peers import workload
 
     from unbitrium_flwr.training.models import lenet
 
     torch.set_num_threads(1)
-    net, rounds = lenet((1, 28, 28), 10), []
+    net, rounds = lenet((1, 28, 28), 10) if own else workload.lenet(), []
     images, labels = torch.rand(250, 1, 28, 28), torch.randint(10, (32,))
     parameters = list(net.parameters())
-    for _ in range(20):
+    for _ in range(10):
         start = time.perf_counter()
-        for _ in range(round(6000 / 32 / cores)):
-            loss = torch.nn.functional.cross_entropy(net(images[:32]), labels)
-            gradients = torch.autograd.grad(loss, parameters)
+        for _ in range(round(6000 / 32 / CORES)):
+            if not own:
+                net.zero_grad()
+                torch.nn.functional.cross_entropy(net(images[:32]), labels).backward()
             with torch.no_grad():
-                torch._foreach_add_(parameters, gradients, alpha=-1e-3)
+                if own:
+                    net.backpropagate(images[:32], labels)
+                torch._foreach_add_(parameters, [p.grad for p in parameters], alpha=-1e-3)
         with torch.no_grad():
-            for _ in range(round(10_000 / 250 / cores)):
+            for _ in range(round(10_000 / 250 / CORES)):
                 net(images)
         rounds.append(time.perf_counter() - start)
     return median(rounds)
@@ -137,8 +141,9 @@ def main():
         parser.add_argument(option, required=True)
     arguments = parser.parse_args()
     with ProcessPoolExecutor(CORES) as pool:
-        print(f"Kernels alone: {max(pool.map(kernels, [CORES] * CORES)):.3f} s a round\n")
-    print("| | Whole (s) | A round (s) | FedAvg's accuracy |\n|---|--:|--:|--:|")
+        for own, name in enumerate(("torch's layers", "this package's LeNet")):
+            print(f"Kernels alone, {name}: {max(pool.map(kernels, [own] * CORES)):.3f} s a round")
+    print("\n| | Whole (s) | A round (s) | FedAvg's accuracy |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for name, (seconds, a_round, accuracy) in measure(Path(folder), arguments):
             print(f"| {name} | {seconds:.1f} | {a_round:.3f} | {accuracy:.1%} |", flush=True)

@@ -1,6 +1,7 @@
 """A private Flower on loopback: its own home, free ports, and no process left behind."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -44,7 +45,13 @@ class Flower:
     def start(self, name, *command, **env):
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes[name] = subprocess.Popen(
-                command, env=self.env | env, cwd=self.folder, stdout=log, stderr=log
+                command,
+                env=self.env | env,
+                cwd=self.folder,
+                stdout=log,
+                stderr=log,
+                # A shell's background job ignores Ctrl-C, and would hand that down.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     def log(self, name):

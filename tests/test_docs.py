@@ -69,7 +69,7 @@ def test_commands(tmp_path, monkeypatch):
 
 def test_links_lead_somewhere():
     for page in [*PAGES, ROOT / "examples" / "README.md"]:
-        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             if anchor:

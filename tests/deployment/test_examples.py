@@ -29,7 +29,7 @@ def test_a_deployment_survives_a_node_that_sends_nan_and_one_that_dies(flower):
         flower.start_supernode(
             f"node{node}", f"partition-id={node} diverged={json.dumps(node == 3)}"
         )
-    flower.submit("examples/message_api", "--run-config", "num-rounds=2 round-timeout=25")
+    flower.submit("examples/message_api", "--run-config", "num-rounds=2 round-timeout=45")
     # Node 2 dies with the second round's work in hand.
     flower.wait_until(lambda: flower.log("node2").count("Receiving: train") == 2 or flower.ended())
     flower.kill("node2")

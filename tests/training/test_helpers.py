@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from unbitrium_flwr.training import LocalSettings, ProximalTerm, local, nova_steps
-from unbitrium_flwr.training.models import MODELS, HalvingMaxPool, build_model
+from unbitrium_flwr.training.models import MODELS, build_model
 
 
 def penalty(model, start, mu):
@@ -109,10 +109,28 @@ def test_evaluation_equals_a_single_pass():
     assert sum(losses) / 30 == pytest.approx(functional.cross_entropy(scores, labels).item())
 
 
-@pytest.mark.parametrize("side", [6, 7])
-def test_quick_pooling_is_max_pooling(side):
-    maps = torch.randn(2, 3, side, 8)
-    assert torch.equal(HalvingMaxPool()(maps), functional.max_pool2d(maps, 2))
+@pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32), (2, 19, 23), (1, 5, 7), (1, 40, 40)])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_lenet_is_the_textbook_one(shape, rows):
+    torch.manual_seed(0)
+    model, data = build_model("lenet", shape, 3), images(rows, shape)
+    data.inputs[:, :, : shape[1] // 2] = 0  # a blank background makes ties in the pooling
+    weights = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
+    inputs, labels = data.tensors(data.rows, "cpu")
+    scores = inputs
+    for weight, bias in (weights[:2], weights[2:4]):
+        scores = functional.conv2d(scores, weight, bias, padding=2 if shape[1] < 16 else 0)
+        scores = functional.max_pool2d(scores.relu(), 2)
+    scores = functional.linear(scores.flatten(1), *weights[4:6])
+    for layer in (weights[6:8], weights[8:]):
+        scores = functional.linear(scores.relu(), *layer)
+    gradients = torch.autograd.grad(functional.cross_entropy(scores, labels), weights)
+
+    with torch.no_grad():
+        torch.testing.assert_close(model(inputs), scores)
+    local.train(model, data, LocalSettings(1.0, 1, 0), np.random.default_rng(0), batch_size=rows)
+    steps = [before - now for before, now in zip(weights, model.parameters(), strict=True)]
+    torch.testing.assert_close(steps, list(gradients), atol=1e-6, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -78,9 +78,10 @@ def caption(baseline: str) -> str:
 def terminal_table(rows: Sequence[Mapping[str, str]]) -> Table:
     """Return the main columns, for a terminal."""
     columns = [column for column in _BRIEF_COLUMNS if column in rows[0]]
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
     for column in columns:
-        table.add_column(column, overflow="fold", no_wrap=column == "Difference (points)")
+        # On two lines, the titles leave room for the rows in 80 characters.
+        table.add_column(column.replace(" ", "\n", 1), overflow="fold")
     for row in rows:
         table.add_row(*(Text(row[column]) for column in columns))
     return table

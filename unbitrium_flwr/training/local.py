@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unbitrium_flwr.training.models import DenseNet
+from unbitrium_flwr.training.dense import DenseNet
+from unbitrium_flwr.training.lenet import LeNet
 from unbitrium_flwr.training.proximal import ProximalTerm
 from unbitrium_flwr.training.scaffold import ScaffoldCorrection
 from unbitrium_flwr.training.settings import LocalSettings
@@ -82,7 +83,7 @@ def train(
 
 
 def _backpropagate(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    if type(model) is DenseNet:
+    if type(model) is DenseNet or (type(model) is LeNet and model.suits(inputs)):
         return model.backpropagate(inputs, labels)
     with torch.enable_grad():
         loss = functional.cross_entropy(model(inputs), labels)
