@@ -81,7 +81,8 @@ def terminal_table(rows: Sequence[Mapping[str, str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), pad_edge=False, show_edge=False)
     for column in columns:
         # On two lines, the titles leave room for the rows in 80 characters.
-        table.add_column(column.replace(" ", "\n", 1), overflow="fold")
+        title = "\n".join(column.rsplit(" ", 1))
+        table.add_column(title, overflow="fold", no_wrap=column == "Difference (points)")
     for row in rows:
         table.add_row(*(Text(row[column]) for column in columns))
     return table
