@@ -95,6 +95,11 @@ def strategies():
         yield f"{name} with drift", inner(), DriftStrategy(inner())
 
 
+def server_round(strategy, models):
+    """With new replies each time, since FedMedian empties those that it is given."""
+    aggregation_of(strategy, *models, **{"nova-steps": 10})()
+
+
 def cases(folder):
     for name in MODELS:
         yield f"Proximal term, {name}", "In the loss", proximal_term(name)
@@ -105,7 +110,7 @@ def cases(folder):
     for model in ("LeNet", "ResNet-18"):
         models = encoded_models(model, 10)
         for name, *both in strategies():
-            pair = [aggregation_of(strategy, *models, **{"nova-steps": 10}) for strategy in both]
+            pair = [partial(server_round, strategy, models) for strategy in both]
             yield f"{name}, {model}", type(both[0]).__name__, pair
     stock = "from flwr.serverapp.strategy import FedAvg"
     for code in ("import unbitrium_flwr", f"{stock}; from unbitrium_flwr import DriftStrategy"):

@@ -48,7 +48,7 @@ def export(folder, data_dir, runs):
 
 
 def kernels(own):
-    """Return the seconds for one core's share of a round, on batches that are ready."""
+    """Return the fewest seconds for one core's share of a round, on batches that are ready."""
     import torch
     from peers import workload
 
@@ -58,7 +58,8 @@ def kernels(own):
     net, rounds = lenet((1, 28, 28), 10) if own else workload.lenet(), []
     images, labels = torch.rand(250, 1, 28, 28), torch.randint(10, (32,))
     parameters = list(net.parameters())
-    for _ in range(10):
+    np.empty(30 * 2**20, np.uint8)  # Once it has freed this much, malloc stops giving pages back.
+    for _ in range(15):
         start = time.perf_counter()
         for _ in range(round(6000 / 32 / CORES)):
             if not own:
@@ -72,7 +73,7 @@ def kernels(own):
             for _ in range(round(10_000 / 250 / CORES)):
                 net(images)
         rounds.append(time.perf_counter() - start)
-    return median(rounds)
+    return min(rounds)
 
 
 def our_study(out, data_dir):

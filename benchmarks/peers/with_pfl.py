@@ -62,3 +62,5 @@ FederatedAveraging().run(
     callbacks=[Report()],
     send_metrics_to_platform=False,
 )
+torch.distributed.barrier()
+os._exit(0)  # A normal exit aborts now and then, in the process group's threads.

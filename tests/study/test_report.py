@@ -83,7 +83,7 @@ def test_the_page_works_offline_in_chromium(out, tmp_path):
     assert f"No difference from FedAvg was found for {ODD_NAME}" in finding.replace(
         "Rescued and ", ""
     )
-    assert "Same gave the very models of FedAvg" in finding
+    assert "Same gave exactly the same models as FedAvg" in finding
     assert arms == ["FedAvg", "Same", ODD_NAME, "Diverging (3 stopped)", "Rescued"]
     assert len(widths) == 3 and all(widths)
     assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]

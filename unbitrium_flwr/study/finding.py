@@ -61,7 +61,7 @@ def _comparison(baseline: str, compared: list[tuple[ArmSummary, Difference]]) ->
         ]
     if same := having("identical"):
         sentences.append(
-            f"{_listed([_name(s) for s, _ in same])} gave the very models of {baseline}."
+            f"{_listed([_name(s) for s, _ in same])} gave exactly the same models as {baseline}."
         )
     return sentences
 
