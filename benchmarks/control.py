@@ -1,4 +1,4 @@
-"""The controller against FedAvg and fixed mu, as real studies. About 20 minutes on 2 cores.
+"""The controller against FedAvg and fixed mu, as real studies. Under an hour on 2 cores.
 
 For each model, split and number of epochs it finds FedAvg's best learning rate, then runs every
 arm at 1, 4 and 40 times that. It resumes if interrupted.
@@ -14,6 +14,7 @@ import pandas as pd
 
 from unbitrium_flwr.study import run_study
 
+MODELS = ("Synthetic", "MLP", "CNN")
 SEEDS = [0, 1, 2]
 ROUNDS = 40
 MULTIPLES = (1, 4, 40)
@@ -119,9 +120,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--data-dir")
+    parser.add_argument("--model", choices=MODELS, action="append", help="only this model")
     arguments = parser.parse_args()
     rows = []
-    for setting in itertools.product(("Synthetic", "MLP", "CNN"), ("near-IID", "skewed"), (1, 10)):
+    for setting in itertools.product(arguments.model or MODELS, ("near-IID", "skewed"), (1, 10)):
         for row in measure(setting, arguments.out, arguments.data_dir):
             if not rows:
                 print("| " + " | ".join(row) + " |\n" + "|---" * len(row) + "|")

@@ -48,18 +48,19 @@ def study(folder, clients, rounds):
 
 
 def main():
-    print("| Clients | A round (s) | Memory (MB) | An empty round on as many SuperNodes (s) |")
-    print("|--:|--:|--:|--:|")
+    print("| Clients | A round (s) | Memory (MB) by round |\n|--:|--:|---|")
     with tempfile.TemporaryDirectory() as folder:
         for clients, rounds in SIZES.items():
             seconds, used = study(Path(folder), clients, rounds)
-            with flwr_runs() as flwr_run:
-                _, output = flwr_run(PEERS / "idle_flower", clients, f"nodes={clients}")
-            early = used[min(used, key=lambda done: abs(done - 40))]
-            row = f"| {clients:,} | {seconds:.3f} | {early:.0f} | {printed_rounds(output)[0]:.2f} |"
-            print(row, flush=True)
-    marks = (min(used, key=lambda done: abs(done - goal)) for goal in range(0, rounds + 1, 100))
-    print("\nMemory (MB) by round:", {done: round(used[done]) for done in marks})
+            goals = range(25, rounds, 90)
+            marks = (min(used, key=lambda done: abs(done - goal)) for goal in goals)
+            by_round = ", ".join(f"{done}: {used[done]:.0f}" for done in marks)
+            print(f"| {clients:,} | {seconds:.3f} | {by_round} |", flush=True)
+    print("\n| SuperNodes | An empty round (s) | Whole run (s) |\n|--:|--:|--:|")
+    with flwr_runs() as flwr_run:
+        for nodes in SIZES:
+            seconds, output = flwr_run(PEERS / "idle_flower", nodes, f"nodes={nodes}")
+            print(f"| {nodes:,} | {printed_rounds(output)[0]:.2f} | {seconds:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time configs/reference.toml here, on stock Flower, on BlazeFL and on pfl. About 10 minutes.
+"""Time configs/reference.toml here, on stock Flower, on BlazeFL and on pfl. About 20 minutes.
 
 BlazeFL 3.0 needs Python 3.14, at its best free-threaded, and pfl 0.6 one below 3.13, so each
 has an interpreter of its own with torch and that package.
