@@ -19,6 +19,9 @@ class Signal:
         The mean of the squared absolute drifts.
     diverged_share : float
         The share of replies that were not finite, or wild.
+    collapsed : bool
+        The network's units have died. Discarding the round with a lower rate brings back the
+        model from before that.
     loss : float or None
         The clients' mean training loss, if they report one.
     lr, epochs, mu
@@ -30,6 +33,7 @@ class Signal:
     drift: float
     mean_square: float | None = None
     diverged_share: float = 0.0
+    collapsed: bool = False
     loss: float | None = None
     lr: float | None = None
     epochs: int | None = None

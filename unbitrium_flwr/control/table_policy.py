@@ -43,7 +43,8 @@ class TablePolicy:
         """Decide on a round."""
         _, moderate, high, severe = signal.edges
         drift = signal.drift
-        if signal.diverged_share >= _MANY_DIVERGED and drift >= moderate:
+        many_diverged = signal.diverged_share >= _MANY_DIVERGED and drift >= moderate
+        if many_diverged or (signal.collapsed and "lr" in self.levers):
             drift = max(drift, severe)
         if drift >= high:
             cut = 2 if drift < severe else 4 if drift < 10 * severe else 8

@@ -120,7 +120,7 @@ class Rounds:
                 "include= names other arrays to measure.",
             )
         else:
-            self.steering.begin(self._sent.arrays[name] for name in sorted(self._chosen))
+            self.steering.begin({name: self._sent.arrays[name] for name in sorted(self._chosen)})
         if self.traits.private:
             self.reporter.warn(
                 "differential privacy",

@@ -1,18 +1,19 @@
 """Apply the watch and the controller to a wrapper's rounds, and say what they decide."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from unbitrium_flwr.control import DriftController, Signal
+from unbitrium_flwr.control.collapse import Vitals, weight_share
 from unbitrium_flwr.control.controller import ControlState
 from unbitrium_flwr.control.keys import APPLIED_EPOCHS, APPLIED_LR, APPLIED_MU
 from unbitrium_flwr.control.small_start import small_start_scale
 from unbitrium_flwr.control.watch import PATIENCE, Watch
-from unbitrium_flwr.metrics import DriftSummary
+from unbitrium_flwr.metrics import DriftSummary, Severity
 from unbitrium_flwr.strategies.report import Reporter, logger
 from unbitrium_flwr.strategies.traits import Traits
 
@@ -69,13 +70,16 @@ class Steering:
         self._own: dict[str, Any] = {}
         self._expected: dict[str, float] = {}
         self._clients_lr: float | None = None
+        self._matrices: set[str] = set()
+        self._vitals = Vitals()
         self.fallback: Model | None = None
         self.stop_reason: str | None = None
 
-    def begin(self, trained: Iterable[np.ndarray]) -> None:
-        """Look at the first model that goes out."""
+    def begin(self, trained: Mapping[str, np.ndarray]) -> None:
+        """Look at the model that goes out."""
+        self._matrices = {name for name, array in trained.items() if array.ndim > 1}
         if not self._started:
-            self._started, self.watch = True, Watch(small_start_scale(trained))
+            self._started, self.watch = True, Watch(small_start_scale(trained.values()))
 
     def changes(self, config: Mapping[str, Any], *, fit_api: bool) -> dict[str, float]:
         """Return what to change in a client's config, and note the user's own settings."""
@@ -98,30 +102,37 @@ class Steering:
         # Without a controller, the replies that are left still make a model.
         diverged = seen.diverged_share > 0.5 if self.controller else seen.diverged_share == 1
         if not diverged and seen.summary is None:
-            return Verdict(True, None, self._control_metrics(discarded=False))
+            return Verdict(True, None, self._control_metrics(discard=False, undo=False))
         drift = None if diverged else seen.tame_mean
         before = self.watch
         mean_of_all = seen.summary.mean if seen.summary else 0.0
         self.watch, good = before.step(norm, drift, mean_of_all, self._edges)
-        fallback = sent if good or self.fallback is None else self.fallback
+        share = weight_share(seen.summary.layers, self._matrices) if seen.summary else None
+        collapsed = self.fallback is not None and self._vitals.has_collapsed(share)
+        alive = not (collapsed or self._vitals.is_sagging(share))
+        fallback = sent if (good and alive) or self.fallback is None else self.fallback
 
         metrics: dict[str, float] = {}
         signal = None
         if self.controller and (drift is None or norm):
             relative = math.inf if drift is None else drift / before.yardstick(norm, drift)
-            signal = self._signal(seen, relative)
+            signal = replace(self._signal(seen, relative), collapsed=collapsed)
             metrics["control-confirmed"] = self._steer(server_round, self.controller, signal, seen)
         trying = signal is not None and self._control.decision.discard
         hopeless = self._stops and self.watch.strikes > 0 and not trying
         discard = trying or (hopeless and self.controller is not None)
-        metrics |= self._control_metrics(discard)
-
-        undo = trying and before.unproven and not good and self._can_start_over()
-        if undo:
-            self.watch = Watch(before.small_start)
+        undo = trying and (collapsed or (before.unproven and not good)) and self._can_undo()
+        metrics |= self._control_metrics(discard, undo)
         if signal is not None:
             self._log_decision(server_round, signal, discard, undo)
-        self.fallback = fallback if self.watch.needs_fallback else None
+
+        if undo and before.unproven:
+            self.watch = Watch(before.small_start)
+        if undo or collapsed:
+            self._vitals = Vitals()
+        elif signal is not None and not discard and self._traits.plain_average:
+            self._vitals = self._vitals.after_keeping(share, signal.severity >= Severity.MODERATE)
+        self.fallback = fallback if self.watch.needs_fallback or self._vitals.share else None
         if hopeless and self.watch.strikes >= PATIENCE:
             self._stop(
                 server_round, non_finite=drift is None, confirmed=metrics.get("control-confirmed")
@@ -129,8 +140,8 @@ class Steering:
             return Verdict(False, fallback, metrics | {"drift-stopped": 1})
         return Verdict(not discard, fallback if undo else None, metrics)
 
-    def _can_start_over(self) -> bool:
-        """Say whether a first round, which the second shows to be bad, is worth another try."""
+    def _can_undo(self) -> bool:
+        """Say whether kept rounds, which this one shows to be bad, are worth another try."""
         lowest = self.controller.min_lr_scale if self.controller else 1
         return self._traits.plain_average and lowest < self._control.decision.lr_scale < 1
 
@@ -181,12 +192,13 @@ class Steering:
             for key, value in self._expected.items()
         )
 
-    def _control_metrics(self, discarded: bool) -> dict[str, float]:
+    def _control_metrics(self, discard: bool, undo: bool) -> dict[str, float]:
         if self.controller is None:
             return {}
         decision = self._control.decision
         return {
-            "control-discarded": int(discarded),
+            "control-discarded": int(discard),
+            "control-rolled-back": int(undo),
             "control-lr-scale": decision.lr_scale,
             "control-epochs-scale": decision.epochs_scale,
             "control-mu": self._own.get("mu", 0.0) if decision.mu is None else decision.mu,
@@ -200,9 +212,13 @@ class Steering:
         )
         if self.watch.small_start and signal.drift < math.inf:
             cause += " for a model that starts small"
+        if signal.collapsed:
+            cause += ", which has left the weights: the network has died"
         if 0 < signal.diverged_share <= 0.5:
             cause += f", {signal.diverged_share:.0%} of the clients diverged"
-        fate = "kept" if not discard else "discarded with the one before" if undo else "discarded"
+        fate = "discarded" if discard else "kept"
+        if undo:
+            fate += ", and the last good model is back"
         if self._control.gave_up and not discard:
             fate += ", as steering has not helped"
         levers = [
@@ -234,6 +250,7 @@ class Steering:
             "watch": asdict(self.watch) if self._started else None,
             "control": self._control.to_dict(),
             "clients-lr": self._clients_lr,
+            "vitals": asdict(self._vitals),
             "stop-reason": self.stop_reason,
         }
 
@@ -242,6 +259,7 @@ class Steering:
         self.watch, self._started = Watch(**state["watch"] or {}), state["watch"] is not None
         self._control = ControlState.from_dict(state["control"])
         self._clients_lr, self.stop_reason = state["clients-lr"], state["stop-reason"]
+        self._vitals = Vitals(**state.get("vitals", {}))
 
 
 def _number(report: Mapping[str, Any], *keys: str) -> float | None:

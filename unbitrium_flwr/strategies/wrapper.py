@@ -20,7 +20,7 @@ class Wrapper:
 
     @property
     def fallback(self) -> Model | None:
-        """While a run is in trouble, the last good model, as `.npy` bytes by name."""
+        """The last good model, as `.npy` bytes by name, while it may be needed."""
         return self._rounds.steering.fallback
 
     def state_dict(self) -> dict[str, Any]:

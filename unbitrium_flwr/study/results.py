@@ -18,6 +18,7 @@ _WHOLE_NUMBERS = (
     "drift-failed",
     "drift-stopped",
     "control-discarded",
+    "control-rolled-back",
     "local-steps",
     "local-examples",
 )

@@ -39,7 +39,8 @@ class PooledConvolution(nn.Conv2d):
         corners = [functional.pad(inside, (x, 1 - x, y, 1 - y)) for y in (0, 1) for x in (0, 1)]
         self._taps = torch.stack(corners).flatten().nonzero().flatten()
         self._margins = (0, 0, *[padding] * 4)
-        if shape[1] * shape[2] <= _MOST_PIXELS:
+        self.is_small = shape[1] * shape[2] <= _MOST_PIXELS
+        if self.is_small:
             self._index_patches(padding)
 
     def _index_patches(self, padding: int) -> None:
@@ -100,7 +101,7 @@ class LeNet(nn.Module):
 
     def suits(self, images: Tensor) -> bool:
         """Say whether `backpropagate` takes these."""
-        return images.is_cpu and images.shape[2] * images.shape[3] <= _MOST_PIXELS
+        return images.is_cpu and self.conv1.is_small
 
     def forward(self, images: Tensor) -> Tensor:
         if torch.is_grad_enabled() or not self.suits(images):
