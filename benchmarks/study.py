@@ -52,13 +52,13 @@ def kernels(own):
     import torch
     from peers import workload
 
+    from unbitrium_flwr.training.local import prepare_process
     from unbitrium_flwr.training.models import lenet
 
-    torch.set_num_threads(1)
+    prepare_process()
     net, rounds = lenet((1, 28, 28), 10) if own else workload.lenet(), []
     images, labels = torch.rand(250, 1, 28, 28), torch.randint(10, (32,))
     parameters = list(net.parameters())
-    np.empty(30 * 2**20, np.uint8)  # Once it has freed this much, malloc stops giving pages back.
     for _ in range(15):
         start = time.perf_counter()
         for _ in range(round(6000 / 32 / CORES)):

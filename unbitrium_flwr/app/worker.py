@@ -120,10 +120,7 @@ def _signature(data: Dataset) -> tuple[tuple[int, ...], int]:
 
 @cache
 def _device(choice: str, visible_gpus: str | None) -> torch.device:
-    # More threads would change the order of sums, and so the results, with the worker's size.
-    torch.set_num_threads(1)
-    # Once glibc has freed a block this large, it stops handing pages back after every step.
-    np.empty(30 * 2**20, np.uint8)
+    local.prepare_process()
     if visible_gpus is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus
     if choice == "cpu" or (choice == "auto" and not torch.cuda.is_available()):

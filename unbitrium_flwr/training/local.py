@@ -45,6 +45,14 @@ class LocalWork:
     mean_loss: float
 
 
+def prepare_process() -> None:
+    """Make training in this process repeatable, and spare it page faults."""
+    # More threads would change the order of sums, and so the results, with the worker's size.
+    torch.set_num_threads(1)
+    # Once glibc has freed a block this large, it stops handing pages back after every step.
+    np.empty(30 * 2**20, np.uint8)
+
+
 def train(
     model: nn.Module,
     examples: Examples,
