@@ -21,7 +21,7 @@ MULTIPLES = (1, 4, 40)
 FIXED_MU = [0.01, 0.1, 1.0]
 MOST_SEARCH_STEPS = 3
 HEALTHY_WITHIN, DIVERGED_BELOW = 2, 10  # points under FedAvg at its best rate
-# The defaults were chosen on these settings, with other seeds.
+# The defaults were chosen on these settings; docs/control.md says with which seeds.
 TUNED_ON = {
     ("MLP", "skewed", 10),
     ("MLP", "near-IID", 1),
