@@ -21,7 +21,7 @@ from timing import best_times
 
 from unbitrium_flwr import DriftStrategy, LegacyDriftStrategy
 from unbitrium_flwr.metrics.npy import encode
-from unbitrium_flwr.strategies.records import to_record
+from unbitrium_flwr.strategies.flower.records import to_record
 
 with suppress(ImportError):  # newer Flower builds messages only inside a run
     from flwr.supercore.task_identity import TaskIdentity

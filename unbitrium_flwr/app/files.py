@@ -12,7 +12,7 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from unbitrium_flwr.strategies.records import view_array
+from unbitrium_flwr.strategies.flower.records import view_array
 
 
 def write_durably(path: Path, content: bytes, mode: str) -> None:

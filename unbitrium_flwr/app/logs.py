@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from unbitrium_flwr.metrics import Severity
-from unbitrium_flwr.strategies.report import logger
+
+logger = logging.getLogger("flwr")
 
 # Marks the cause of a failure, as JSON, for the command that launched the study.
 FAILURE_MARK = "unbitrium-flwr failed: "

@@ -16,7 +16,7 @@ from unbitrium_flwr.app.hosting import Assignment, HostedClients
 from unbitrium_flwr.app.job import Stream, random_stream
 from unbitrium_flwr.app.store import RunStore
 from unbitrium_flwr.app.strategy import build_inner, wrap
-from unbitrium_flwr.strategies.records import to_record, to_tensors
+from unbitrium_flwr.strategies.flower.records import to_record, to_tensors
 from unbitrium_flwr.strategies.scaffold import Scaffold
 
 Row = dict[str, Any]

@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
 from unbitrium_flwr.app import files
-from unbitrium_flwr.strategies.records import view_array
+from unbitrium_flwr.strategies.flower.records import view_array
 
 
 class RunStore:

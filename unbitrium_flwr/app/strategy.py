@@ -8,7 +8,7 @@ from unbitrium_flwr.control import DriftController
 from unbitrium_flwr.control.presets import CONTROLLERS
 from unbitrium_flwr.strategies import DriftStrategy
 from unbitrium_flwr.strategies.fednova import FedNova
-from unbitrium_flwr.strategies.sampling import sample_repeatably
+from unbitrium_flwr.strategies.flower.sampling import sample_repeatably
 from unbitrium_flwr.strategies.scaffold import Scaffold
 from unbitrium_flwr.training.imports import import_function
 

@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from unbitrium_flwr.app.envelopes import nest, unnest
 from unbitrium_flwr.app.job import EVALUATION_BATCH, Job, Stream, decode_data, random_stream
 from unbitrium_flwr.strategies.fednova import NOVA_STEPS
-from unbitrium_flwr.strategies.records import view_array
+from unbitrium_flwr.strategies.flower.records import view_array
 from unbitrium_flwr.strategies.scaffold import CONTROL
 from unbitrium_flwr.training import local
 from unbitrium_flwr.training.data import Dataset

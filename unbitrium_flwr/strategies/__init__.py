@@ -2,9 +2,9 @@
 
 from unbitrium_flwr.strategies.fednova import FedNova
 from unbitrium_flwr.strategies.fit_api import LegacyDriftStrategy
+from unbitrium_flwr.strategies.flower.records import canonical_order, view_array
+from unbitrium_flwr.strategies.flower.sampling import sample_repeatably, tell_partition
 from unbitrium_flwr.strategies.message_api import DriftStrategy
-from unbitrium_flwr.strategies.records import canonical_order, view_array
-from unbitrium_flwr.strategies.sampling import sample_repeatably, tell_partition
 from unbitrium_flwr.strategies.scaffold import Scaffold
 
 __all__ = [

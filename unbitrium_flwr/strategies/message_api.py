@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
-from unbitrium_flwr.strategies import records
+from unbitrium_flwr.strategies.flower import records
 from unbitrium_flwr.strategies.message_inbox import MessageInbox
 from unbitrium_flwr.strategies.report import logger
 from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds

@@ -9,9 +9,9 @@ from zlib import crc32
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import Strategy
 
-from unbitrium_flwr.strategies import records
+from unbitrium_flwr.strategies.flower import records
+from unbitrium_flwr.strategies.flower.records import records_of
 from unbitrium_flwr.strategies.layout import SentModel, agree_on_layers
-from unbitrium_flwr.strategies.records import records_of
 from unbitrium_flwr.strategies.reply import Reply, held_by_most, quoted, usable
 from unbitrium_flwr.strategies.rounds import Metrics, Model
 from unbitrium_flwr.strategies.sweep import sweep

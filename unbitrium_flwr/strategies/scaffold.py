@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from unbitrium_flwr.strategies.records import view_array
+from unbitrium_flwr.strategies.flower.records import view_array
 from unbitrium_flwr.strategies.stepping import SteppingStrategy, combine, trained_names
 
 CONTROL = "control"

@@ -1,5 +1,6 @@
 """A base for strategies that move the global model by a weighted sum of the clients' updates."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -9,8 +10,9 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from unbitrium_flwr.metrics.selection import Selection
-from unbitrium_flwr.strategies.records import canonical_order, records_of, view_array
-from unbitrium_flwr.strategies.report import logger
+from unbitrium_flwr.strategies.flower.records import canonical_order, records_of, view_array
+
+logger = logging.getLogger("flwr")
 
 _VALUES_IN_CACHE = 15_000
 

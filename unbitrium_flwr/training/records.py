@@ -6,7 +6,7 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from unbitrium_flwr.strategies.records import view_array
+from unbitrium_flwr.strategies.flower.records import view_array
 
 
 def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:

@@ -1,0 +1,1 @@
+"""All that is known of Flower's two APIs and of its classes."""
