@@ -31,10 +31,8 @@ def build(shape, classes):
 def test_the_run_config_declares_every_setting_with_its_default():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     defaults = RunSettings().model_dump() | Host().model_dump()
-    assert project["tool"]["flwr"]["app"]["config"] == defaults | {
-        "out": "",
-        "partitioner-options": "{}",
-    }
+    as_text = {"partitioner-options": "{}", "options": "{}", "augment": "", "metrics": ""}
+    assert project["tool"]["flwr"]["app"]["config"] == defaults | as_text | {"out": ""}
     assert tuple(MODELS) == MODEL_NAMES
 
 

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,9 +18,14 @@ from pydantic import (
 
 from unbitrium_flwr.control.presets import CONTROLLERS
 from unbitrium_flwr.partitioning.parsing import read_mixture
-from unbitrium_flwr.training.data.sources import check_dataset_name, is_generated
+from unbitrium_flwr.training.data.sources import check_dataset_name, is_generated, is_import_path
 
 STRATEGIES = ("fedavg", "fedprox", "scaffold", "fednova")
+TASKS = ("classification", "regression")
+OPTIMIZERS = ("sgd", "adam", "adamw")
+AUGMENTATIONS = ("crop", "flip")
+METRICS = ("macro-f1", "balanced-accuracy", "mae")
+REFERENCES = ("centralized", "iid")
 MODEL_NAMES = ("logistic", "mlp", "lenet", "resnet18", "resnet18-gn")
 # Our name -> the class in flwr_datasets.partitioner.
 FLOWER_PARTITIONERS = {
@@ -81,6 +86,11 @@ def _json_from_table(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, Mapping) else value
 
 
+def _list_from_text(value: Any) -> Any:
+    """A run config holds no lists, so "a, b" stands for one."""
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 class Table(BaseModel):
     """A checked table with hyphenated keys."""
 
@@ -127,21 +137,41 @@ class Host(Table):
 
 
 class RunSettings(Table):
-    """Everything that decides a run's results. docs/reference.md explains each."""
+    """Everything that decides a run's results. docs/reference.md explains each.
 
-    strategy: Annotated[str, _one_of(STRATEGIES)] = "fedavg"
+    A run that was stored before a key existed gets that key's default, so the default of a new
+    key must be what runs did without it.
+    """
+
+    LIST_KEYS: ClassVar = ("client-sizes", "metrics", "augment")  # A list here is one value.
+
+    strategy: Annotated[str, _one_of(STRATEGIES, or_import_path=True)] = "fedavg"
+    options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
+    client: Annotated[str, _one_of(("",), or_import_path=True)] = ""
     proximal_mu: float = Field(0.01, ge=0)
     controller: Annotated[str, _one_of(("off", *CONTROLLERS), or_import_path=True)] = "off"
     early_stopping: bool = True
-    min_clients: int = Field(4, ge=1)
+    min_clients: int = Field(5, ge=1)
 
     num_server_rounds: int = Field(10, ge=1, le=1_000_000)
     local_epochs: int = Field(2, ge=0, le=100_000)
+    optimizer: Annotated[str, _one_of(OPTIMIZERS, or_import_path=True)] = "sgd"
     lr: float = Field(0.1, gt=0)
     lr_decay: float = Field(1.0, gt=0, le=1)
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     batch_size: int = Field(16, ge=1)
+    augment: Annotated[
+        list[Annotated[str, _one_of(AUGMENTATIONS, or_import_path=True)]],
+        BeforeValidator(_list_from_text),
+    ] = Field([])
+
+    task: Annotated[str, _one_of(TASKS, or_import_path=True)] = "classification"
+    metrics: Annotated[
+        list[Annotated[str, _one_of(METRICS, or_import_path=True)]],
+        BeforeValidator(_list_from_text),
+    ] = Field([])
+    validation: float = Field(0.0, ge=0, lt=1)
     eval_every: int = Field(1, ge=1)
 
     num_clients: int = Field(0, ge=0, le=MAX_CLIENTS)
@@ -151,6 +181,9 @@ class RunSettings(Table):
 
     model: Annotated[str, _one_of(MODEL_NAMES, or_import_path=True)] = "mlp"
     dataset: Annotated[str, AfterValidator(check_dataset_name)] = "digits"
+    label_column: str = ""
+    client_column: str = ""
+    reference: Annotated[str, _one_of(("", *REFERENCES))] = ""
     partitioner: Annotated[str, _one_of(("auto", "modm", "natural", *FLOWER_PARTITIONERS))] = "auto"
     partitioner_options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
     mixture: Annotated[str, BeforeValidator(_json_from_table)] = "geographic"
@@ -165,7 +198,21 @@ class RunSettings(Table):
         """The partitioner, with "auto" settled."""
         if self.partitioner != "auto":
             return self.partitioner
-        return "natural" if is_generated(self.dataset) else "modm"
+        return "natural" if is_generated(self.dataset) or self.client_column else "modm"
+
+    def import_paths(self) -> dict[str, str]:
+        """Return each MODULE:NAME of the user's that the run loads, by what it is for."""
+        single = ("model", "controller", "dataset", "strategy", "client", "task", "optimizer")
+        named = {key: getattr(self, key) for key in single}
+        named |= {f"metric {name}": name for name in self.metrics}
+        named |= {f"augmentation {name}": name for name in self.augment}
+        return {what: name for what, name in named.items() if is_import_path(name)}
+
+    def as_reference(self, kind: str) -> Self:
+        """Return plain FedAvg on the same training rows, pooled or dealt out at random."""
+        plain = ("strategy", "options", "client", "proximal_mu", "controller", "stragglers")
+        defaults = {name: type(self).model_fields[name].default for name in plain}
+        return self.model_copy(update={**defaults, "drop_stragglers": False, "reference": kind})
 
     def idle_keys(self) -> dict[str, str]:
         """Return the keys that are set but would have no effect, each with what it needs."""
