@@ -12,10 +12,10 @@ from typing import Any, cast
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
-from unbitrium_flwr.app.hosting import Assignment, HostedClients
 from unbitrium_flwr.app.job import Stream, random_stream
 from unbitrium_flwr.app.store import RunStore
 from unbitrium_flwr.app.strategy import build_inner, wrap
+from unbitrium_flwr.app.transport.hosting import Assignment, HostedClients
 from unbitrium_flwr.strategies.flower.records import to_record, to_tensors
 from unbitrium_flwr.strategies.scaffold import Scaffold
 
@@ -86,9 +86,9 @@ class Run:
         grid = cast(Grid, self._hosted)
         messages = list(self._strategy.configure_train(number, self._arrays, config, grid))
         assignments = self._assign(messages, number)
-        envelopes = self._hosted.start_training(assignments, self.model_bytes)
+        bundles = self._hosted.start_training(assignments, self.model_bytes)
         meanwhile()
-        replies, states = self._hosted.finish_training(assignments, envelopes)
+        replies, states = self._hosted.finish_training(assignments, bundles)
 
         # Totals say more than the means that the strategy would report.
         work = {

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from math import ceil
 from pathlib import Path
 
-from unbitrium_flwr.app.dispatcher import Capacity, Dispatcher
-from unbitrium_flwr.app.hosting import HostedClients
 from unbitrium_flwr.app.inputs import InputLoader, RunInputs
 from unbitrium_flwr.app.job import Job
 from unbitrium_flwr.app.manifest import Manifest, PlannedRun, describe_launch
 from unbitrium_flwr.app.run import Row, Run
 from unbitrium_flwr.app.strategy import cohort_size
+from unbitrium_flwr.app.transport.dispatcher import Capacity, Dispatcher
+from unbitrium_flwr.app.transport.hosting import HostedClients
 
 # Runs in flight hide Flower's polling and each other's aggregation.
 MAX_RUNS_IN_FLIGHT = 24

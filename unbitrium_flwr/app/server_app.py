@@ -11,12 +11,12 @@ from flwr.serverapp import Grid, ServerApp
 from unbitrium_flwr._extras import needs_simulation_extra
 
 with needs_simulation_extra("The app"):
-    from unbitrium_flwr.app.dispatcher import Dispatcher
     from unbitrium_flwr.app.files import exclusive
     from unbitrium_flwr.app.logs import FAILURE_MARK, describe_round, logger, tidy_log
     from unbitrium_flwr.app.manifest import MANIFEST_FILE, WRITER_LOCK, Manifest, PlannedRun
     from unbitrium_flwr.app.schedule import Schedule
     from unbitrium_flwr.app.settings import DEFAULT_CLIENTS, Host, RunSettings
+    from unbitrium_flwr.app.transport.dispatcher import Dispatcher
 
 _FEWEST_NODES_AS_CLIENTS = 4
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-from unbitrium_flwr.app.envelopes import nest, unnest
 from unbitrium_flwr.app.job import EVALUATION_BATCH, Job, Stream, decode_data, random_stream
+from unbitrium_flwr.app.transport.bundles import nest, unnest
 from unbitrium_flwr.strategies.fednova import NOVA_STEPS
 from unbitrium_flwr.strategies.flower.records import view_array
 from unbitrium_flwr.strategies.scaffold import CONTROL
@@ -42,7 +42,7 @@ def initialize(content: RecordDict) -> RecordDict:
 
 
 def train_clients(content: RecordDict) -> RecordDict:
-    """Train each client in the envelope, and return their replies and states."""
+    """Train each client in the bundle, and return their replies and states."""
     parts = unnest(content)
     job = Job.of(parts.pop("run"))
     return nest(

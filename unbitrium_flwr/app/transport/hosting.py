@@ -11,11 +11,11 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MessageType, RecordDict
 
 from unbitrium_flwr.app.clients import Clients
-from unbitrium_flwr.app.dispatcher import Dispatcher
-from unbitrium_flwr.app.envelopes import nest, unnest
 from unbitrium_flwr.app.job import EVALUATION_BATCH, Job
+from unbitrium_flwr.app.transport.bundles import nest, unnest
+from unbitrium_flwr.app.transport.dispatcher import Dispatcher
 
-_MAX_ENVELOPE_BYTES = 64 * 2**20
+_MAX_BUNDLE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -49,24 +49,24 @@ class HostedClients:
     def start_training(
         self, assignments: Sequence[Assignment], model_bytes: int
     ) -> list[Future[RecordDict]]:
-        """Send the assignments in envelopes of about equal work."""
-        count = max(self.lanes, math.ceil(len(assignments) * model_bytes / _MAX_ENVELOPE_BYTES))
-        envelopes = [{"run": self.job.content} for _ in assignments[:count]]
-        loads = [(0, index) for index in range(len(envelopes))]
+        """Send the assignments in bundles of about equal work."""
+        count = max(self.lanes, math.ceil(len(assignments) * model_bytes / _MAX_BUNDLE_BYTES))
+        bundles = [{"run": self.job.content} for _ in assignments[:count]]
+        loads = [(0, index) for index in range(len(bundles))]
         for assignment in sorted(assignments, key=self._work, reverse=True):
             load, index = loads[0]
             heapq.heapreplace(loads, (load + self._work(assignment), index))
-            envelopes[index][str(assignment.client)] = self._letter(assignment)
-        return [self.dispatcher.send(MessageType.TRAIN, nest(parts)) for parts in envelopes]
+            bundles[index][str(assignment.client)] = self._letter(assignment)
+        return [self.dispatcher.send(MessageType.TRAIN, nest(parts)) for parts in bundles]
 
     def finish_training(
-        self, assignments: Sequence[Assignment], envelopes: Sequence[Future[RecordDict]]
+        self, assignments: Sequence[Assignment], bundles: Sequence[Future[RecordDict]]
     ) -> tuple[list[Message], dict[int, RecordDict]]:
         """Wait for the replies. Return them, and the states of the clients that keep one."""
         answers = {
             int(client): unnest(answer)
-            for envelope in envelopes
-            for client, answer in unnest(envelope.result()).items()
+            for bundle in bundles
+            for client, answer in unnest(bundle.result()).items()
         }
         replies = [Message(answers[a.client]["content"], reply_to=a.message) for a in assignments]
         return replies, {c: parts["state"] for c, parts in answers.items() if "state" in parts}

@@ -1,0 +1,1 @@
+"""Carry many runs' and clients' messages over however many SuperNodes there are."""
