@@ -167,4 +167,4 @@ def test_a_shared_data_set_is_the_same():
 )
 def test_bad_data_are_refused_with_the_cause(inputs, labels, cause):
     with pytest.raises(ValueError, match=cause):
-        Dataset.of((inputs, labels), (np.zeros((1, 3)), [0]))
+        Dataset.of((inputs, labels), (np.zeros((1, 3)), [0]), targets="classes")

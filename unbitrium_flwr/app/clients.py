@@ -27,7 +27,7 @@ class Clients:
 
     def label_counts(self, dataset: Dataset) -> NDArray[np.int32]:
         """Return the clients x classes matrix of counts."""
-        labels, classes = dataset.train_labels, len(dataset.class_names)
+        labels, classes = dataset.strata.train, len(dataset.strata.names)
         counts = [np.bincount(labels[rows], minlength=classes) for rows in self.rows]
         return np.array(counts, dtype=np.int32)
 
@@ -42,7 +42,7 @@ def split_among_clients(dataset: Dataset, settings: RunSettings) -> Clients:
 
 
 def _modm(dataset: Dataset, settings: RunSettings) -> Clients:
-    mixture = parse_mixture(settings.mixture, len(dataset.class_names), dataset.class_names)
+    mixture = parse_mixture(settings.mixture, len(dataset.strata.names), dataset.strata.names)
     sampler = MoDMSampler.from_mixture(
         mixture,
         num_clients=settings.num_clients,
@@ -53,7 +53,7 @@ def _modm(dataset: Dataset, settings: RunSettings) -> Clients:
         min_size=settings.min_client_size,
     )
     return Clients(
-        sampler.partition(dataset.train_labels, dataset.class_names), sampler.assignments
+        sampler.partition(dataset.strata.train, dataset.strata.names), sampler.assignments
     )
 
 
@@ -97,7 +97,7 @@ def _with_flower(dataset: Dataset, settings: RunSettings) -> Clients:
     order = np.random.default_rng(settings.seed).permutation(len(dataset.train_labels))
     partitioner = flower_partitioner(settings)
     partitioner.dataset = datasets.Dataset.from_dict(
-        {"row": order, "label": dataset.train_labels[order]}
+        {"row": order, "label": dataset.strata.train[order]}
     )
     if partitioner.num_partitions != settings.num_clients:
         raise ValueError(

@@ -6,12 +6,13 @@ import shutil
 import tempfile
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from unbitrium_flwr.training.data.dataset import Dataset
 
-_NAMES_FILE = "class-names.json"
+_ABOUT_FILE = "about.json"
 
 
 def cache_folder() -> Path:
@@ -20,7 +21,7 @@ def cache_folder() -> Path:
 
 
 def _entry(fingerprint: str) -> Path:
-    return cache_folder() / "decoded-v1" / fingerprint
+    return cache_folder() / "decoded-v2" / fingerprint
 
 
 def is_shared(fingerprint: str) -> bool:
@@ -31,15 +32,25 @@ def is_shared(fingerprint: str) -> bool:
 def share(dataset: Dataset) -> str:
     """Store the data set under its fingerprint, so that no entry goes stale, and return that."""
     fingerprint = dataset.fingerprint()
-    if is_shared(fingerprint):
+    entry, arrays = _entry(fingerprint), dataset.arrays()
+    about = {
+        "arrays": list(arrays),
+        "class-names": dataset.class_names,
+        "client-names": dataset.client_names,
+    }
+    text = json.dumps(about)
+    if entry.is_dir() and (entry / _ABOUT_FILE).read_text() == text:
         return fingerprint
-    entry = _entry(fingerprint)
     entry.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(dir=entry.parent))
     try:
-        for name, array in dataset.arrays().items():
-            np.save(staging / f"{name}.npy", array, allow_pickle=False)
-        (staging / _NAMES_FILE).write_text(json.dumps(dataset.class_names))
+        (staging / _ABOUT_FILE).write_text(text)
+        if entry.is_dir():  # Clients were renamed, which changes no result and no fingerprint.
+            (staging / _ABOUT_FILE).replace(entry / _ABOUT_FILE)
+            open_shared.cache_clear()
+            return fingerprint
+        for number, array in enumerate(arrays.values()):
+            np.save(staging / f"{number}.npy", array, allow_pickle=False)
         staging.rename(entry)
     except OSError:
         if not entry.is_dir():  # Otherwise another process stored it first.
@@ -53,5 +64,10 @@ def share(dataset: Dataset) -> str:
 def open_shared(fingerprint: str) -> Dataset:
     """Map a stored data set into memory."""
     entry = _entry(fingerprint)
-    arrays = {path.stem: np.asarray(np.load(path, mmap_mode="r")) for path in entry.glob("*.npy")}
-    return Dataset(class_names=json.loads((entry / _NAMES_FILE).read_text()), **arrays)
+    about = json.loads((entry / _ABOUT_FILE).read_text())
+    fields: dict[str, Any] = {}
+    for number, name in enumerate(about["arrays"]):
+        array = np.asarray(np.load(entry / f"{number}.npy", mmap_mode="r"))
+        field, in_dict, key = name.partition(".")
+        fields[field] = fields.get(field, {}) | {key: array} if in_dict else array
+    return Dataset(class_names=about["class-names"], client_names=about["client-names"], **fields)

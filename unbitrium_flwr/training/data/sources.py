@@ -1,18 +1,21 @@
 """From a data set's name to its arrays."""
 
 import difflib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from unbitrium_flwr.training.data import benchmark_files
 from unbitrium_flwr.training.data.cache import cache_folder
-from unbitrium_flwr.training.data.dataset import Dataset
+from unbitrium_flwr.training.data.dataset import Dataset, Targets
+from unbitrium_flwr.training.data.pixels import Pixels, keep_only_pixels_as_bytes
 from unbitrium_flwr.training.data.synthetic import generate_synthetic, parse_synthetic
 from unbitrium_flwr.training.imports import import_function
 
 _NAMED = ("digits", *benchmark_files.BENCHMARKS)
 _SYNTHETIC_CLIENTS = 30
+_TABLE_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".pq")
 
 
 def check_dataset_name(name: str) -> str:
@@ -36,9 +39,14 @@ def is_generated(name: str) -> bool:
     return name.startswith("synthetic:")
 
 
+def is_table(name: str) -> bool:
+    """Say whether the name is that of a CSV or Parquet file."""
+    return name.lower().endswith(_TABLE_SUFFIXES) and not name.startswith("hf:")
+
+
 def is_import_path(name: str) -> bool:
     """Say whether the name is that of a user's function."""
-    return ":" in name and not name.startswith(("synthetic:", "hf:"))
+    return ":" in name and not name.startswith(("synthetic:", "hf:")) and not is_table(name)
 
 
 def load_dataset(
@@ -48,6 +56,12 @@ def load_dataset(
     code_dir: str = "",
     seed: int = 0,
     num_clients: int = 0,
+    targets: Targets = "classes",
+    pixels: Pixels = "auto",
+    label_column: str = "",
+    client_column: str = "",
+    split_column: str = "",
+    ignore_columns: Sequence[str] = (),
 ) -> Dataset:
     """Decode a data set.
 
@@ -62,23 +76,31 @@ def load_dataset(
         Where to look for MODULE, and for FOLDER if there is no `data_dir`.
     seed, num_clients
         For the Synthetic generator, which makes 30 clients unless told.
+    targets
+        What the task takes labels for: "classes", real "values", or "auto" for either.
+    pixels
+        Which uint8 inputs of one's own are pixels: "auto", all ("uint8"), or "none".
+    label_column, client_column, split_column, ignore_columns
+        For a table.
     """
     name = check_dataset_name(name)
     if name == "digits":
-        return _load_digits()
-    if name in benchmark_files.BENCHMARKS:
-        if data_dir:
-            return benchmark_files.read(name, Path(data_dir).expanduser())
-        return benchmark_files.download_and_read(name, cache_folder() / "downloads" / name)
-    if is_generated(name):
-        return generate_synthetic(parse_synthetic(name), num_clients or _SYNTHETIC_CLIENTS, seed)
-    if is_import_path(name):
-        return _load_own(name, data_dir, code_dir)
-    from unbitrium_flwr.training.data.huggingface import load_huggingface
+        data = _load_digits()
+    elif name in benchmark_files.BENCHMARKS and data_dir:
+        data = benchmark_files.read(name, Path(data_dir).expanduser())
+    elif name in benchmark_files.BENCHMARKS:
+        data = benchmark_files.download_and_read(name, cache_folder() / "downloads" / name)
+    elif is_generated(name):
+        data = generate_synthetic(parse_synthetic(name), num_clients or _SYNTHETIC_CLIENTS, seed)
+    elif is_import_path(name):
+        data = keep_only_pixels_as_bytes(_load_own(name, data_dir, code_dir, targets), pixels)
+    else:
+        from unbitrium_flwr.training.data.huggingface import load_huggingface
 
-    source, _, label = name.removeprefix("hf:").partition("#")
-    folder = Path(data_dir or code_dir) / source
-    return load_huggingface(str(folder) if folder.is_dir() else source, label)
+        source, _, label = name.removeprefix("hf:").partition("#")
+        folder = Path(data_dir or code_dir) / source
+        data = load_huggingface(str(folder) if folder.is_dir() else source, label)
+    return data.with_targets(targets)
 
 
 def _load_digits() -> Dataset:
@@ -92,13 +114,15 @@ def _load_digits() -> Dataset:
     )
 
 
-def _load_own(path: str, data_dir: str | None, code_dir: str) -> Dataset:
+def _load_own(path: str, data_dir: str | None, code_dir: str, targets: Targets) -> Dataset:
     loaded = import_function(path, code_dir)(data_dir or None)
     match loaded:
         case Dataset():
             return loaded
         case ((train_inputs, train_labels), (test_inputs, test_labels)):
-            return Dataset.of((train_inputs, train_labels), (test_inputs, test_labels))
+            return Dataset.of(
+                (train_inputs, train_labels), (test_inputs, test_labels), targets=targets
+            )
     raise ValueError(
         f"{path} must return ((train_inputs, train_labels), (test_inputs, test_labels)) "
         f"or a Dataset, not {type(loaded).__name__}"
