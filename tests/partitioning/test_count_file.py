@@ -2,7 +2,7 @@
 
 import pytest
 
-from unbitrium_flwr.partitioning.count_file import read_counts
+from unbitrium_flwr.partitioning.fitting.count_file import read_counts
 
 COUNTS = [[1200, 0, 7], [3, 45, 6], [9, 8, 20], [5, 1, 1]]
 NAMES = ["ant", "bee", "cat"]

@@ -7,7 +7,7 @@ from scipy import optimize, stats
 
 from tests.partitioning.helpers import BALANCED, EXAMPLE, EXAMPLE_WEIGHTS, draw_counts, sizes_of
 from unbitrium_flwr.partitioning import MoDMSampler
-from unbitrium_flwr.partitioning.likelihood import Likelihood
+from unbitrium_flwr.partitioning.fitting.likelihood import Likelihood
 
 UNEVEN = [1.1, 0.1, 0.7, 0.9, 1, 0.2, 0.5, 1, 0.8, 1.5]
 

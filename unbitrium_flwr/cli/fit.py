@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Fit the counts, print the result and write the mixture file."""
-    from unbitrium_flwr.partitioning.count_file import read_counts
+    from unbitrium_flwr.partitioning.fitting.count_file import read_counts
     from unbitrium_flwr.partitioning.fitting import fit_mixture
 
     counts, class_names = read_counts(arguments.counts)

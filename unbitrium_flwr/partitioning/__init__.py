@@ -6,12 +6,12 @@ Importing this package loads NumPy only. `MoDM` loads flwr-datasets on first acc
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr._lazy import lazy_exports
-from unbitrium_flwr.partitioning.diagnostics import Diagnostics
+from unbitrium_flwr.partitioning.allocation.diagnostics import Diagnostics
+from unbitrium_flwr.partitioning.allocation.sizes import LogNormalSizes
 from unbitrium_flwr.partitioning.mixture import Mixture
 from unbitrium_flwr.partitioning.parsing import parse_mixture
 from unbitrium_flwr.partitioning.presets import PRESETS
 from unbitrium_flwr.partitioning.sampler import MoDMSampler
-from unbitrium_flwr.partitioning.sizes import LogNormalSizes
 
 if TYPE_CHECKING:
     from unbitrium_flwr.partitioning.partitioner import MoDM

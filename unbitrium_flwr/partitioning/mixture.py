@@ -10,8 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from unbitrium_flwr.partitioning.allocation.sizes import LogNormalSizes
 from unbitrium_flwr.partitioning.checks import listing, non_negative, suggestion
-from unbitrium_flwr.partitioning.sizes import LogNormalSizes
 
 MIXTURE_VERSION = 1
 OTHER_CLASSES = "*"

@@ -5,9 +5,9 @@ from typing import Self
 import numpy as np
 
 from unbitrium_flwr._extras import needs_simulation_extra
+from unbitrium_flwr.partitioning.allocation.partition import Partition
 from unbitrium_flwr.partitioning.checks import suggestion
 from unbitrium_flwr.partitioning.labels import Labels, encode_labels
-from unbitrium_flwr.partitioning.partition import Partition
 from unbitrium_flwr.partitioning.sampler import MoDMSampler
 
 with needs_simulation_extra("MoDM"):

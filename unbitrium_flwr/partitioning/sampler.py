@@ -10,16 +10,25 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from unbitrium_flwr.partitioning.allocation.diagnostics import Diagnostics
+from unbitrium_flwr.partitioning.allocation.draws import Assignment, draw_components, draw_shares
+from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints
+from unbitrium_flwr.partitioning.allocation.partition import Partition, Rules, share_out
+from unbitrium_flwr.partitioning.allocation.sizes import (
+    LogNormalSizes,
+    SizeWish,
+    check_sizes,
+    draw_wish,
+)
+from unbitrium_flwr.partitioning.allocation.storage import (
+    SavedPartition,
+    read_partition,
+    write_partition,
+)
 from unbitrium_flwr.partitioning.checks import listing, suggestion, whole_number
-from unbitrium_flwr.partitioning.diagnostics import Diagnostics
-from unbitrium_flwr.partitioning.draws import Assignment, draw_components, draw_shares
 from unbitrium_flwr.partitioning.labels import Labels, encode_labels
 from unbitrium_flwr.partitioning.mixture import Mixture
-from unbitrium_flwr.partitioning.partition import Partition, Rules, share_out
 from unbitrium_flwr.partitioning.privacy import randomized_response
-from unbitrium_flwr.partitioning.sizes import LogNormalSizes, SizeWish, check_sizes, draw_wish
-from unbitrium_flwr.partitioning.storage import SavedPartition, read_partition, write_partition
-from unbitrium_flwr.partitioning.support import Groups, Ints
 
 if TYPE_CHECKING:
     from unbitrium_flwr.partitioning.fitting import Fit

@@ -1,6 +1,6 @@
 """A private Ray, started beside the SuperLink so that neither waits for the other.
 
-Usage: python -m unbitrium_flwr.study.ray_head RESOURCES_FILE WORKERS
+Usage: python -m unbitrium_flwr.study.launch.ray_head RESOURCES_FILE WORKERS
 """
 
 import json

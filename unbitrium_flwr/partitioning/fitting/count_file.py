@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from unbitrium_flwr.partitioning.allocation.max_flow import Ints
+from unbitrium_flwr.partitioning.allocation.sizes import MAX_ROWS
 from unbitrium_flwr.partitioning.checks import listing
 from unbitrium_flwr.partitioning.csv_table import (
     CLIENT_TITLE,
@@ -18,8 +20,6 @@ from unbitrium_flwr.partitioning.csv_table import (
     find_table,
 )
 from unbitrium_flwr.partitioning.sampler import MAX_CELLS
-from unbitrium_flwr.partitioning.sizes import MAX_ROWS
-from unbitrium_flwr.partitioning.support import Ints
 
 MAX_BYTES = 200_000_000
 _SIZE_TITLE = re.compile(

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unbitrium_flwr.partitioning.allocation.draws import Stream, generator, round_shares
+from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints, fair_totals, route
 from unbitrium_flwr.partitioning.checks import listing, non_negative, suggestion, whole_number
-from unbitrium_flwr.partitioning.draws import Stream, generator, round_shares
-from unbitrium_flwr.partitioning.support import Groups, Ints, fair_totals, route
 
 MAX_ROWS = 1_000_000_000
 _MAX_SIGMA = 10

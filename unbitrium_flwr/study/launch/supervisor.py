@@ -1,7 +1,7 @@
 """Starts each command that it reads, and ends them all when its standard input closes.
 
 The input closes however the study ends, `kill -9` included, so no process is left behind.
-Usage: python -m unbitrium_flwr.study.warden SCRATCH_FOLDER
+Usage: python -m unbitrium_flwr.study.launch.supervisor SCRATCH_FOLDER
 """
 
 import contextlib

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unbitrium_flwr._extras import needs_simulation_extra
+from unbitrium_flwr.partitioning.allocation.sizes import MAX_ROWS, LogNormalSizes
 from unbitrium_flwr.partitioning.checks import listing, non_negative, whole_number
-from unbitrium_flwr.partitioning.likelihood import Estimate, Likelihood
+from unbitrium_flwr.partitioning.fitting.component_count import MOST_COMPONENTS, best_size, search
+from unbitrium_flwr.partitioning.fitting.likelihood import Estimate, Likelihood
 from unbitrium_flwr.partitioning.mixture import Mixture
-from unbitrium_flwr.partitioning.search import MOST_COMPONENTS, best_size, search
-from unbitrium_flwr.partitioning.sizes import MAX_ROWS, LogNormalSizes
 
 with needs_simulation_extra("Fitting a mixture"):
     from threadpoolctl import threadpool_limits

@@ -15,7 +15,7 @@ import tomli_w
 
 import unbitrium_flwr
 from unbitrium_flwr.app.client_app import USER_HOME_VARIABLE
-from unbitrium_flwr.study.processes import Processes, python_module
+from unbitrium_flwr.study.launch.processes import Processes, python_module
 
 LOG_FILE = "flower.log"
 _FEWEST_NODES = 32  # Flower hands each SuperNode one message per poll.
@@ -73,7 +73,9 @@ def _start_private_servers(processes: Processes, engine: Engine) -> tuple[dict[s
     ray = {"RAY_ADDRESS": engine.ray_address or f"127.0.0.1:{ray_port}"}
     if engine.ray_address is None:
         ray |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": str(scratch)}
-        head = python_module("unbitrium_flwr.study.ray_head", resources_file, engine.workers or 0)
+        head = python_module(
+            "unbitrium_flwr.study.launch.ray_head", resources_file, engine.workers or 0
+        )
         processes.start(head, ray | _quiet_home(scratch) | {"RAY_GCS_SERVER_PORT": str(ray_port)})
 
     flwr_home = {"FLWR_HOME": str(scratch / "flwr")}

@@ -7,12 +7,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from unbitrium_flwr.partitioning import sizes as sizing
-from unbitrium_flwr.partitioning.allocation import Counts, deal_rows, fit_to_supply
-from unbitrium_flwr.partitioning.diagnostics import Diagnostics, cluster_measures, total_variation
-from unbitrium_flwr.partitioning.draws import Stream, generator, round_shares
+from unbitrium_flwr.partitioning.allocation import sizes as sizing
+from unbitrium_flwr.partitioning.allocation.dealing import Counts, deal_rows, fit_to_supply
+from unbitrium_flwr.partitioning.allocation.diagnostics import (
+    Diagnostics,
+    cluster_measures,
+    total_variation,
+)
+from unbitrium_flwr.partitioning.allocation.draws import Stream, generator, round_shares
+from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints
 from unbitrium_flwr.partitioning.labels import Labels
-from unbitrium_flwr.partitioning.support import Groups, Ints
 
 _NOTABLE_SHIFT = 0.05
 

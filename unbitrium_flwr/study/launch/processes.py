@@ -27,7 +27,7 @@ def python_module(name: str, *arguments: object) -> list[str]:
 
 
 class Processes:
-    """Runs commands under a warden, with a scratch folder, and logs their output."""
+    """Runs commands under a supervisor, with a scratch folder, and logs their output."""
 
     def __init__(self, log_file: Path) -> None:
         self._log_file = log_file
@@ -48,8 +48,8 @@ class Processes:
     def __enter__(self) -> Self:
         too_long = os.name == "posix" and len(tempfile.gettempdir()) > _LONGEST_TEMP_PATH
         self.scratch = Path(tempfile.mkdtemp(prefix="ubf-", dir="/tmp" if too_long else None))
-        self._warden = subprocess.Popen(
-            python_module("unbitrium_flwr.study.warden", self.scratch),
+        self._supervisor = subprocess.Popen(
+            python_module("unbitrium_flwr.study.launch.supervisor", self.scratch),
             env=self.environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -57,14 +57,14 @@ class Processes:
             bufsize=0,
             start_new_session=True,
         )
-        self._orders = cast(IO[bytes], self._warden.stdin)
+        self._orders = cast(IO[bytes], self._supervisor.stdin)
         self._reader = threading.Thread(target=self._read_output, daemon=True)
         self._reader.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._orders.close()
-        self._warden.wait()
+        self._supervisor.wait()
         self._reader.join(timeout=5)
 
     def start(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
@@ -75,7 +75,7 @@ class Processes:
     def wait_until(self, done: Callable[[], bool], pause: float) -> None:
         """Wait, or raise the cause if the processes end first."""
         while True:
-            ended = self._warden.poll() is not None
+            ended = self._supervisor.poll() is not None
             if done():
                 return
             if ended:
@@ -85,7 +85,7 @@ class Processes:
             time.sleep(pause)
 
     def _read_output(self) -> None:
-        output = cast(IO[bytes], self._warden.stdout)
+        output = cast(IO[bytes], self._supervisor.stdout)
         with open(output.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
             for line in lines:
                 self._take_note(_COLOURS.sub("", line))

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from unbitrium_flwr.partitioning.draws import round_shares
-from unbitrium_flwr.partitioning.support import Groups, Ints, route
+from unbitrium_flwr.partitioning.allocation.draws import round_shares
+from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints, route
 
 Counts = NDArray[np.int32]
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from unbitrium_flwr.partitioning.allocation.max_flow import Ints
+from unbitrium_flwr.partitioning.allocation.partition import Partition
 from unbitrium_flwr.partitioning.labels import Labels
-from unbitrium_flwr.partitioning.partition import Partition
-from unbitrium_flwr.partitioning.support import Ints
 
 PARTITION_VERSION = 1
 _ARRAYS = ("rows", "counts", "drawn_shares", "wished_sizes")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from unbitrium_flwr.partitioning.likelihood import (
+from unbitrium_flwr.partitioning.fitting.likelihood import (
     LOG_ALPHA_LIMIT,
     Estimate,
     Floats,

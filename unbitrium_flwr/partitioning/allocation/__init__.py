@@ -1,0 +1,1 @@
+"""From a mixture's draws to each client's rows."""
