@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from unbitrium_flwr import DriftController, DriftStrategy
-from unbitrium_flwr.app.files import write_records
+from unbitrium_flwr.results.files import write_records
 from unbitrium_flwr.strategies import FedNova
 from unbitrium_flwr.training import LocalSettings, ProximalTerm, local
 from unbitrium_flwr.training.models import build_model

@@ -14,7 +14,7 @@ import psutil
 import tomli_w
 from commands import PEERS, flwr_runs, printed_rounds
 
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest
 
 SIZES = {100: 50, 1000: 50, 10_000: 500}  # clients -> rounds
 

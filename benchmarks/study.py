@@ -19,7 +19,8 @@ import numpy as np
 from commands import PEERS, ROOT, flwr_runs, printed_rounds, timed
 
 from unbitrium_flwr.app.clients import split_among_clients
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.app.settings import RunSettings
+from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study.config import read_study
 from unbitrium_flwr.training.data import load_dataset
 
@@ -32,7 +33,7 @@ def export(folder, data_dir, runs):
     import datasets
 
     data = load_dataset("fashion-mnist", data_dir)
-    for settings in {run.settings.seed: run.settings for run in runs}.values():
+    for settings in {run.seed: RunSettings.parse(run.settings) for run in runs}.values():
         rows = np.stack(split_among_clients(data, settings).rows)
         train = {"images": data.train_inputs[rows], "labels": data.train_labels[rows]}
         test = {"test_images": data.test_inputs, "test_labels": data.test_labels}
@@ -82,7 +83,7 @@ def our_study(out, data_dir):
     # From the first run's start to the last one's end, so warm-up and round 0 count too.
     began = min(path.stat().st_mtime for path in out.glob("runs/*/inputs.json"))
     ended = max(path.stat().st_mtime for path in out.glob("runs/*/outcome.json"))
-    rounds = sum(run.settings.num_server_rounds for run in runs)
+    rounds = sum(run.rounds for run in runs)
     fedavg = [run.store(out).rounds()[-1]["accuracy"] for run in runs if run.arm == "FedAvg"]
     return seconds, (ended - began) / rounds, fmean(fedavg)
 
@@ -101,7 +102,7 @@ def our_run(flwr_run, out, data_dir):
 
 def peer_study(start, runs):
     """Return the total seconds, the median round, and the mean accuracy of FedAvg's seeds."""
-    results = [start(run.settings) for run in runs]
+    results = [start(RunSettings.parse(run.settings)) for run in runs]
     rounds = [printed_rounds(output) for _, output in results]
     fedavg = [score for run, (_, score) in zip(runs, rounds, strict=True) if run.arm == "FedAvg"]
     return sum(seconds for seconds, _ in results), median(r for r, _ in rounds), fmean(fedavg)
@@ -123,7 +124,7 @@ def measure(folder, arguments):
     studies = [our_study(folder / f"study-{attempt}", data_dir) for attempt in range(3)]
     yield "unbitrium-flwr study", sorted(studies)[1]
     for name, start in peers.items():
-        start(runs[0].settings)  # fills the file cache
+        start(RunSettings.parse(runs[0].settings))  # fills the file cache
         yield name, peer_study(start, runs)
     with flwr_runs() as flwr_run:
 

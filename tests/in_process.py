@@ -8,7 +8,8 @@ from flwr.app import Context, Error, Message, RecordDict
 
 import tests.strategies.harness  # noqa: F401  (lets Flower build messages outside a run)
 from unbitrium_flwr.app import client_app, server_app
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.app.folder import prepare_folder
+from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study.config import read_study
 
 
@@ -66,8 +67,7 @@ def run_app(out, nodes=2, fail_after=None, **settings):
 def run_study_here(config, out, **grid):
     out.mkdir(exist_ok=True)
     manifest = read_study(config, None)
-    manifest.check_against(out)
-    manifest.write(out)
+    prepare_folder(manifest, out)
     serve({"study": str(out)}, **grid)
     return manifest
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.in_process import results, run_app, series
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest
 
 pytestmark = pytest.mark.flower
 

@@ -10,9 +10,9 @@ from tests.control.federation import START, Federation, descend, distance_to_opt
 from tests.in_process import results, run_app, series
 from tests.strategies.harness import Client, bits
 from unbitrium_flwr import DriftController
-from unbitrium_flwr.app.store import RunStore
 from unbitrium_flwr.control import TablePolicy
 from unbitrium_flwr.control.collapse import Vitals, weight_share
+from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.study import load_rounds
 
 NET = START | {"bias": np.zeros(1)}

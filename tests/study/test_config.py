@@ -63,7 +63,7 @@ def test_a_bad_config_ends_the_command_before_anything_is_written(tmp_path, caps
 def test_arms_seeds_and_sweeps_multiply():
     arms = [{"strategy": "fedprox", "proximal-mu": [0, 0.5]}, {}]
     manifest = read_study({"seeds": [3, 4], "arms": arms, "sweep": {"lr": [1, 2]}}, None)
-    planned = {(r.arm, r.settings.lr, r.settings.seed) for r in manifest.runs}
+    planned = {(r.arm, r.settings["lr"], r.seed) for r in manifest.runs}
     names = ("FedProx mu=0", "FedProx mu=0.5", "FedAvg")
     assert planned == {(name, lr, seed) for name in names for lr in (1, 2) for seed in (3, 4)}
     assert manifest.baseline == "FedAvg"

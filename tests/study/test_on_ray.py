@@ -13,7 +13,7 @@ import tomli_w
 
 from tests.in_process import results, run_study_here
 from tests.private_flower import ROOT, free_port
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study import load_rounds
 
 pytestmark = pytest.mark.flower

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from tests.in_process import results, run_study_here, serve
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study import load_rounds, run_study, write_report
 
 STUDY = {"seeds": [0], "num-server-rounds": 2, "model": "logistic", "arms": [{}]}

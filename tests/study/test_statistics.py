@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from unbitrium_flwr.study.statistics import paired_difference
+from unbitrium_flwr.report.statistics import paired_difference
 
 
 def test_the_interval_is_that_of_a_paired_t_test():

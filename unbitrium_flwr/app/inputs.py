@@ -9,9 +9,9 @@ from typing import Any
 
 from unbitrium_flwr.app.clients import Clients, split_among_clients
 from unbitrium_flwr.app.job import decode_data
-from unbitrium_flwr.app.manifest import Manifest
 from unbitrium_flwr.app.settings import Host, RunSettings
-from unbitrium_flwr.app.store import RunStore
+from unbitrium_flwr.results.manifest import Manifest
+from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.training.data.cache import open_shared, share
 from unbitrium_flwr.training.data.sources import is_generated
 
@@ -83,10 +83,10 @@ class InputLoader:
 
 def check_stored_inputs(manifest: Manifest, out: Path) -> None:
     """Refuse to go on if a stored run came from other data, clients or code than today's."""
-    loader = InputLoader(manifest.host)
+    loader = InputLoader(Host.parse(manifest.host))
     for run in manifest.runs:
         if (store := run.store(out)).has_results():
-            store.check_inputs(loader.load(run.settings).fingerprints)
+            store.check_inputs(loader.load(RunSettings.parse(run.settings)).fingerprints)
 
 
 def _code_fingerprints(settings: RunSettings, code_dir: str) -> dict[str, str]:

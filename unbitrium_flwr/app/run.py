@@ -13,9 +13,9 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from unbitrium_flwr.app.job import Stream, random_stream
-from unbitrium_flwr.app.store import RunStore
 from unbitrium_flwr.app.strategy import build_inner, wrap
 from unbitrium_flwr.app.transport.hosting import Assignment, HostedClients
+from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.strategies.flower.records import to_record, to_tensors
 from unbitrium_flwr.strategies.scaffold import Scaffold
 

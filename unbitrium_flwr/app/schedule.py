@@ -9,11 +9,13 @@ from pathlib import Path
 
 from unbitrium_flwr.app.inputs import InputLoader, RunInputs
 from unbitrium_flwr.app.job import Job
-from unbitrium_flwr.app.manifest import Manifest, PlannedRun, describe_launch
 from unbitrium_flwr.app.run import Row, Run
+from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.app.strategy import cohort_size
 from unbitrium_flwr.app.transport.dispatcher import Capacity, Dispatcher
 from unbitrium_flwr.app.transport.hosting import HostedClients
+from unbitrium_flwr.results.launches import describe_launch
+from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 
 # Runs in flight hide Flower's polling and each other's aggregation.
 MAX_RUNS_IN_FLIGHT = 24
@@ -25,10 +27,14 @@ class Schedule:
 
     def __init__(self, manifest: Manifest, out: Path) -> None:
         self._manifest, self._out = manifest, out
-        self._loader = InputLoader(manifest.host)
+        self._host = Host.parse(manifest.host)
+        self._loader = InputLoader(self._host)
         self._pending: list[tuple[PlannedRun, RunInputs]] = []
         for planned in manifest.runs:
-            inputs, store = self._loader.load(planned.settings), planned.store(out)
+            inputs, store = (
+                self._loader.load(RunSettings.parse(planned.settings)),
+                planned.store(out),
+            )
             store.check_inputs(inputs.fingerprints)
             if not store.is_finished():
                 self._pending.append((planned, inputs))
@@ -68,14 +74,14 @@ class Schedule:
     ) -> None:
         store = planned.store(self._out)
         job = Job(
-            settings=planned.settings,
-            host=self._manifest.host,
+            settings=RunSettings.parse(planned.settings),
+            host=self._host,
             data_fingerprint=inputs.fingerprints["data"],
             visible_gpus=capacity.visible_gpus,
         )
         hosted = HostedClients(dispatcher, job, inputs.clients, inputs.test_size)
         run = Run(hosted, store, on_round)
-        reply_bytes = run.model_bytes * cohort_size(planned.settings, len(inputs.clients.rows))
+        reply_bytes = run.model_bytes * cohort_size(job.settings, len(inputs.clients.rows))
         with self._admitted(hosted, reply_bytes, capacity.workers):
             self._record_launch(capacity.workers, run.device)
             if not store.has_results():

@@ -11,12 +11,13 @@ from flwr.serverapp import Grid, ServerApp
 from unbitrium_flwr._extras import needs_simulation_extra
 
 with needs_simulation_extra("The app"):
-    from unbitrium_flwr.app.files import exclusive
+    from unbitrium_flwr.app.folder import prepare_folder
     from unbitrium_flwr.app.logs import FAILURE_MARK, describe_round, logger, tidy_log
-    from unbitrium_flwr.app.manifest import MANIFEST_FILE, WRITER_LOCK, Manifest, PlannedRun
     from unbitrium_flwr.app.schedule import Schedule
     from unbitrium_flwr.app.settings import DEFAULT_CLIENTS, Host, RunSettings
     from unbitrium_flwr.app.transport.dispatcher import Dispatcher
+    from unbitrium_flwr.results.files import exclusive
+    from unbitrium_flwr.results.manifest import MANIFEST_FILE, WRITER_LOCK, Manifest, PlannedRun
 
 _FEWEST_NODES_AS_CLIENTS = 4
 
@@ -65,12 +66,11 @@ def _run_one(grid: Grid, config: Mapping[str, Any], out: Path) -> None:
         capacity = dispatcher.measure()
         enough_nodes = capacity.nodes >= _FEWEST_NODES_AS_CLIENTS
         settings = settings.with_clients(capacity.nodes if enough_nodes else DEFAULT_CLIENTS)
-        run = PlannedRun(arm=settings.strategy, settings=settings)
+        run = PlannedRun(arm=settings.strategy, settings=settings.model_dump())
         title = f"{settings.strategy} on {settings.dataset}"
-        manifest = Manifest(title=title, baseline=run.arm, host=host, runs=[run])
-        manifest.check_against(out)
+        manifest = Manifest(title=title, baseline=run.arm, host=host.model_dump(), runs=[run])
+        prepare_folder(manifest, out)
         schedule = Schedule(manifest, out)
-        manifest.write(out)
         clients = settings.num_clients or "the data's own"
         logger.info("%s: %s clients on %d SuperNodes", title, clients, capacity.nodes)
         schedule.execute(dispatcher, capacity, lambda row: logger.info("%s", describe_round(row)))

@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Fit the counts, print the result and write the mixture file."""
-    from unbitrium_flwr.partitioning.fitting.count_file import read_counts
     from unbitrium_flwr.partitioning.fitting import fit_mixture
+    from unbitrium_flwr.partitioning.fitting.count_file import read_counts
 
     counts, class_names = read_counts(arguments.counts)
     out = arguments.out or arguments.counts.with_suffix(".mixture.json")

@@ -5,9 +5,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unbitrium_flwr.app.files import exclusive
-from unbitrium_flwr.app.inputs import check_stored_inputs
-from unbitrium_flwr.app.manifest import WRITER_LOCK
+from unbitrium_flwr.app.folder import prepare_folder
+from unbitrium_flwr.results.files import exclusive
+from unbitrium_flwr.results.manifest import WRITER_LOCK
 from unbitrium_flwr.study.config import read_study
 from unbitrium_flwr.study.launch import Engine, launched
 from unbitrium_flwr.study.progress import StudyProgress
@@ -65,15 +65,13 @@ def run_study(
     with exclusive(out / _STUDY_LOCK, patience=0):
         # A killed study's ServerApp needs a moment to be ended.
         with exclusive(out / WRITER_LOCK, patience=5):
-            manifest.check_against(out)
-            check_stored_inputs(manifest, out)
-            manifest.write(out)
+            prepare_folder(manifest, out)
         progress = StudyProgress(manifest, out, show_rounds=show_rounds, quiet=quiet)
         if not progress.all_finished():
             with progress, launched(out, engine) as processes:
-                import_module("unbitrium_flwr.study.report")  # while Flower starts
+                import_module("unbitrium_flwr.report.page")  # while Flower starts
                 processes.wait_until(progress.all_finished, pause=0.1)
 
-        from unbitrium_flwr.study.report import write_report
+        from unbitrium_flwr.report.page import write_report
 
         return write_report(out, quiet=quiet)

@@ -11,7 +11,6 @@ from pydantic import Field
 
 from unbitrium_flwr.app.clients import flower_partitioner
 from unbitrium_flwr.app.inputs import source_file
-from unbitrium_flwr.app.manifest import Manifest, PlannedRun
 from unbitrium_flwr.app.settings import (
     DEFAULT_CLIENTS,
     FLOWER_PARTITIONERS,
@@ -20,6 +19,7 @@ from unbitrium_flwr.app.settings import (
     Table,
     suggestion,
 )
+from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 from unbitrium_flwr.training.data.sources import is_import_path
 
 MAX_RUNS = 10_000
@@ -82,7 +82,7 @@ def _resolve(
         used |= (shared | cell).keys() - idle.keys() - arm.keys()
         for seed in seeds:
             seeded = settings.model_copy(update={"seed": seed})
-            runs.append(PlannedRun(arm=str(name), cell=cell, settings=seeded))
+            runs.append(PlannedRun(arm=str(name), cell=cell, settings=seeded.model_dump()))
     for key in (shared | sweep).keys() - used:
         reason = f"it needs {idle[key]}" if key in idle else "every arm sets its own"
         raise ValueError(f"{key} has no effect on any arm: {reason}")
@@ -90,7 +90,7 @@ def _resolve(
         title=study.title or default_title,
         baseline=_baseline(study.baseline, runs),
         target_accuracy=study.target_accuracy,
-        host=host,
+        host=host.model_dump(),
         runs=runs,
     )
 
@@ -185,6 +185,8 @@ def _baseline(chosen: str, runs: list[PlannedRun]) -> str:
     if chosen and chosen not in names:
         raise ValueError(f"baseline {chosen!r} is not among {names}.{suggestion(chosen, names)}")
     plain = (
-        r.arm for r in runs if (r.settings.strategy, r.settings.controller) == ("fedavg", "off")
+        r.arm
+        for r in runs
+        if (r.settings["strategy"], r.settings["controller"]) == ("fedavg", "off")
     )
     return chosen or next(plain, names[0])

@@ -15,7 +15,7 @@ from rich.progress import (
 )
 
 from unbitrium_flwr.app.logs import describe_round
-from unbitrium_flwr.app.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest
 
 _WATCHED_RUNS = 256  # Runs start in order, so the later ones have nothing to show yet.
 _SECONDS_BETWEEN_PLAIN_LINES = 15
@@ -47,7 +47,7 @@ class StudyProgress:
         )
         self._task = self._bar.add_task(
             "Starting Flower",
-            total=sum(run.settings.num_server_rounds for run, _ in self._open),
+            total=sum(run.settings["num-server-rounds"] for run, _ in self._open),
             completed=sum(max(seen - 1, 0) for seen in self._rows_seen.values()),
         )
         self._last_plain_line = time.monotonic()
@@ -74,7 +74,7 @@ class StudyProgress:
             if finished:
                 self._open.remove((run, store))
                 outcome = store.outcome()
-                advance += run.settings.num_server_rounds - outcome["rounds"]
+                advance += run.settings["num-server-rounds"] - outcome["rounds"]
                 if outcome["reason"]:
                     self._lines.print(f"[{run.label}] stopped early: {outcome['reason']}")
         if advance:

@@ -10,8 +10,8 @@ import safetensors.numpy
 from flwr.app import ArrayRecord, RecordDict
 from numpy.typing import NDArray
 
-from unbitrium_flwr.app import files
-from unbitrium_flwr.strategies.flower.records import view_array
+from unbitrium_flwr.metrics import npy
+from unbitrium_flwr.results import files
 
 
 class RunStore:
@@ -91,7 +91,7 @@ class RunStore:
 
     def finish(self, model: ArrayRecord, outcome: Mapping[str, Any]) -> None:
         """Store the final model, and remove what only resuming needs."""
-        files.write_tensors(self.model_file, {key: view_array(a) for key, a in model.items()})
+        files.write_tensors(self.model_file, {key: npy.view(a.data) for key, a in model.items()})
         files.write_json(self._outcome_file, outcome)
         self._checkpoint_file.unlink()
         shutil.rmtree(self._states_folder, ignore_errors=True)

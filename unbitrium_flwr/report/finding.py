@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from unbitrium_flwr.study.results import StoredRun
-from unbitrium_flwr.study.statistics import ArmSummary, Difference
+from unbitrium_flwr.report.runs import StoredRun
+from unbitrium_flwr.report.statistics import ArmSummary, Difference
 
 _NAMED_AT_MOST = 4
 

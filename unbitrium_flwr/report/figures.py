@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from unbitrium_flwr.metrics import BAND_EDGES, Severity
-from unbitrium_flwr.study.results import StoredRun
-from unbitrium_flwr.study.statistics import CONFIDENCE, ArmSummary
+from unbitrium_flwr.report.runs import StoredRun
+from unbitrium_flwr.report.statistics import CONFIDENCE, ArmSummary
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -74,7 +74,7 @@ def curves(runs: Sequence[StoredRun], colours: dict[str, Any]) -> Figure:
     arms: dict[str, list[StoredRun]] = {}
     for run in runs:
         arms.setdefault(run.plan.arm, []).append(run)
-    steered = {arm: own for arm, own in arms.items() if own[0].plan.settings.controller != "off"}
+    steered = {arm: own for arm, own in arms.items() if own[0].plan.settings["controller"] != "off"}
     handles = [Line2D([], [], color=colours[arm], label=arm) for arm in arms]
 
     # Fixed margins draw in half the time that a layout engine takes.
@@ -94,7 +94,7 @@ def curves(runs: Sequence[StoredRun], colours: dict[str, Any]) -> Figure:
     _draw_bands(drift)
     for axes in control:
         handles += _plot_levers(axes, steered, colours)
-    last_round = max(run.plan.settings.num_server_rounds for run in runs)
+    last_round = max(run.plan.settings["num-server-rounds"] for run in runs)
     for axes in figure.axes:
         axes.set(xlabel="Round", xlim=(0, last_round * 1.01))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -108,8 +108,10 @@ def _accuracies(run: StoredRun) -> dict[int, float]:
     scores, settings = run.series("accuracy"), run.plan.settings
     if run.outcome["status"] == "stopped":
         last = run.outcome["rounds"]
-        later = [r for r in range(last, settings.num_server_rounds) if r % settings.eval_every == 0]
-        scores |= dict.fromkeys([*later, settings.num_server_rounds], scores[last])
+        later = [
+            r for r in range(last, settings["num-server-rounds"]) if r % settings["eval-every"] == 0
+        ]
+        scores |= dict.fromkeys([*later, settings["num-server-rounds"]], scores[last])
     return scores
 
 

@@ -12,14 +12,14 @@ import pandas as pd
 from matplotlib.figure import Figure
 from rich.console import Console
 
-from unbitrium_flwr.app.files import replace_file
-from unbitrium_flwr.app.manifest import Manifest
 from unbitrium_flwr.metrics import Severity
 from unbitrium_flwr.partitioning.plot import plot_clusters
-from unbitrium_flwr.study import figures, tables
-from unbitrium_flwr.study.finding import state_finding
-from unbitrium_flwr.study.results import StoredRun, load_runs, rounds_table
-from unbitrium_flwr.study.statistics import ArmSummary, summarize
+from unbitrium_flwr.report import figures, tables
+from unbitrium_flwr.report.finding import state_finding
+from unbitrium_flwr.report.runs import StoredRun, load_runs, rounds_table
+from unbitrium_flwr.report.statistics import ArmSummary, summarize
+from unbitrium_flwr.results.files import replace_file
+from unbitrium_flwr.results.manifest import Manifest
 
 _MOST_FIGURES_OF_A_KIND = 48
 
@@ -49,7 +49,7 @@ def write_report(out: str | Path, *, quiet: bool = False) -> pd.DataFrame:
         pictures = _draw(
             folder / "figures", manifest, [run for run in runs if run.rounds], summaries
         )
-    template = files("unbitrium_flwr.study").joinpath("report.html.jinja").read_text("utf-8")
+    template = files("unbitrium_flwr.report").joinpath("report.html.jinja").read_text("utf-8")
     texts["report.html"] = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         manifest=manifest,
         finding=finding,
@@ -87,7 +87,7 @@ def _draw(
     partitions: dict[str, StoredRun] = {}
     for run in runs:
         cells.setdefault(run.cell_label, []).append(run)
-        if run.plan.settings.seed == runs[0].plan.settings.seed:
+        if run.plan.seed == runs[0].plan.seed:
             partitions.setdefault(run.store.inputs()["fingerprints"]["partition"], run)
 
     drawn: dict[str, Any] = {"curves": [], "clusters": [], "cell_count": len(cells)}
@@ -101,7 +101,7 @@ def _draw(
         counts = clients["label-counts"]
         figure = plot_clusters(counts, clients.get("components"), inputs["class-names"])
         title = (
-            f"{run.plan.label if len(partitions) > 1 else f'Seed {run.plan.settings.seed}'}: "
+            f"{run.plan.label if len(partitions) > 1 else f'Seed {run.plan.seed}'}: "
             f"{len(counts):,} clients hold {counts.sum():,} examples "
             f"from a training split of {inputs['training-rows']:,}."
         )
@@ -113,6 +113,6 @@ def _settings_overview(manifest: Manifest) -> dict[str, str]:
     """Return each setting's values over all runs."""
     values: dict[str, dict[str, None]] = {}
     for run in manifest.runs:
-        for key, value in run.settings.model_dump().items():
+        for key, value in run.settings.items():
             values.setdefault(key, {})[str(value)] = None
     return {key: ", ".join(seen) for key, seen in values.items()}

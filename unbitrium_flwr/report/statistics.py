@@ -9,9 +9,9 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from unbitrium_flwr.app.manifest import Manifest
 from unbitrium_flwr.metrics import Severity
-from unbitrium_flwr.study.results import StoredRun
+from unbitrium_flwr.report.runs import StoredRun
+from unbitrium_flwr.results.manifest import Manifest
 
 CONFIDENCE = 0.95
 _DEFAULT_TARGET_SHARE = 0.95
@@ -146,8 +146,8 @@ def summarize(manifest: Manifest, runs: list[StoredRun]) -> list[ArmSummary]:
 def _compare(
     runs: list[StoredRun], baseline: list[StoredRun], comparisons: int
 ) -> Difference | None:
-    by_seed = {run.plan.settings.seed: run for run in baseline}
-    pairs = [(run, by_seed[seed]) for run in runs if (seed := run.plan.settings.seed) in by_seed]
+    by_seed = {run.plan.seed: run for run in baseline}
+    pairs = [(run, by_seed[seed]) for run in runs if (seed := run.plan.seed) in by_seed]
     if not pairs:
         return None
     if all(a.outcome["model-sha256"] == b.outcome["model-sha256"] for a, b in pairs):

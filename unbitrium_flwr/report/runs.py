@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from unbitrium_flwr.app.manifest import Manifest, PlannedRun
-from unbitrium_flwr.app.store import RunStore
+from unbitrium_flwr.results.manifest import Manifest, PlannedRun
+from unbitrium_flwr.results.store import RunStore
 
 _FIRST_COLUMNS = ("round", "accuracy", "loss", "train-loss", "drift-mean", "drift-max", "drift-std")
 _WHOLE_NUMBERS = (
@@ -70,7 +70,7 @@ def rounds_table(runs: list[StoredRun]) -> pd.DataFrame:
     """Return a row for each round of each run. Timings are left out, so it repeats exactly."""
     rows = []
     for run in runs:
-        names = {"arm": run.plan.arm, **run.cell, "seed": run.plan.settings.seed}
+        names = {"arm": run.plan.arm, **run.cell, "seed": run.plan.seed}
         rows += [names | row for row in run.rounds]
     first = ["arm", *runs[0].cell, "seed", *_FIRST_COLUMNS]
     rest = sorted({key for row in rows for key in row} - {*first, "seconds"})

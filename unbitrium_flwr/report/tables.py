@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from unbitrium_flwr.study.statistics import CONFIDENCE, ArmSummary
+from unbitrium_flwr.report.statistics import CONFIDENCE, ArmSummary
 
 _LATEX = {
     "\\": r"\textbackslash{}",

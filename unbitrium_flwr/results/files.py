@@ -12,7 +12,7 @@ import safetensors.numpy
 from filelock import FileLock, Timeout
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
-from unbitrium_flwr.strategies.flower.records import view_array
+from unbitrium_flwr.metrics import npy
 
 
 def write_durably(path: Path, content: bytes, mode: str) -> None:
@@ -56,7 +56,7 @@ def write_records(path: Path, records: RecordDict) -> None:
         "configs": {key: dict(record) for key, record in records.config_records.items()},
     }
     tensors = {
-        f"{key}/{name}": view_array(array)
+        f"{key}/{name}": npy.view(array.data)
         for key, record in records.array_records.items()
         for name, array in record.items()
     }

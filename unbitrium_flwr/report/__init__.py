@@ -1,0 +1,1 @@
+"""From a results folder to statistics, tables, figures and one page."""

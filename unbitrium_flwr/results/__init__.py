@@ -1,0 +1,1 @@
+"""The stored format of studies and deployments. It works on the base install."""
