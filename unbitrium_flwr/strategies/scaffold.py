@@ -9,6 +9,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 from flwr.serverapp import Grid
 
 from unbitrium_flwr.strategies.flower.records import view_array
+from unbitrium_flwr.strategies.flower.sampling import population
 from unbitrium_flwr.strategies.stepping import SteppingStrategy, combine, trained_names
 
 CONTROL = "control"
@@ -48,7 +49,7 @@ class Scaffold(SteppingStrategy):
                 name: np.zeros_like(view_array(arrays[name])) for name in trained_names(arrays)
             }
             self._control = ArrayRecord({name: Array(zero) for name, zero in zeros.items()})
-        self._grow_population(len({*grid.get_node_ids(), *self._accepted_rounds}))
+        self._grow_population(len({*population(grid), *self._accepted_rounds}))
         for message in messages:
             accepted = self._accepted_rounds.get(message.metadata.dst_node_id, 0)
             own_config = ConfigRecord({**config, ACCEPTED_ROUND: accepted})

@@ -2,17 +2,20 @@
 
 import copy
 import time
-from collections.abc import Iterable, Sequence
-from typing import TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, Strategy
 
 _ACTION = "unbitrium_partition"
 _ANSWER_TIMEOUT_SECONDS = 600
+_AVAILABLE = "min_available_nodes"
 _STREAMS = {MessageType.TRAIN: 1, MessageType.EVALUATE: 2}
 
 FedAvgLike = TypeVar("FedAvgLike", bound=FedAvg)
@@ -42,14 +45,35 @@ def sample_repeatably(
         )
     if seed < 0:
         raise ValueError(f"seed must be 0 or more, got {seed}")
-    kind = type(strategy)
-    # The sampler goes just above FedAvg, so a subclass still adds to the messages.
-    bases = (_SeededFedAvg,) if kind is FedAvg else (kind, _SeededFedAvg)
-    seeded = copy.copy(strategy)
-    if not isinstance(seeded, _SeededFedAvg):
-        seeded.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
-    cast(_SeededFedAvg, seeded).cohorts = _Cohorts(seed, nodes)
+    seeded, partitions = copy.copy(strategy), _Partitions(nodes)
+    for kind in _STREAMS:
+        setattr(seeded, f"configure_{kind}", _SeededStep(seeded, kind, seed, partitions))
     return seeded
+
+
+def configure_cohort(
+    strategy: Strategy,
+    server_round: int,
+    arrays: ArrayRecord,
+    config: ConfigRecord,
+    grid: Grid,
+    *,
+    size: int,
+    seed: int,
+) -> list[Message]:
+    """Return any strategy's training messages for a seeded cohort, whatever its own fractions.
+
+    The grid must list its nodes in a stable order. The cohort is `sample_repeatably`'s.
+    """
+    kind = MessageType.TRAIN
+    cohort = _draw(list(grid.get_node_ids()), size, seed, kind, server_round)
+    view = _CohortGrid(grid, strategy, kind, lambda: cohort)
+    return view.collect(lambda grid: strategy.configure_train(server_round, arrays, config, grid))
+
+
+def population(grid: Grid) -> set[int]:
+    """Return all connected nodes, also where a strategy is shown only its cohort."""
+    return population(grid.whole) if isinstance(grid, _CohortGrid) else set(grid.get_node_ids())
 
 
 def tell_partition(app: ClientApp) -> None:
@@ -64,9 +88,9 @@ def tell_partition(app: ClientApp) -> None:
         return Message(RecordDict({"place": ConfigRecord(dict(place))}), reply_to=message)
 
 
-class _Cohorts:
-    def __init__(self, seed: int, nodes: Sequence[int] | None) -> None:
-        self._seed, self._given_nodes = seed, nodes
+class _Partitions:
+    def __init__(self, nodes: Sequence[int] | None) -> None:
+        self._given_nodes = nodes
         self._partitions: dict[int, int] = {}
         self._expected = 0
 
@@ -99,41 +123,74 @@ class _Cohorts:
                 f"and give each SuperNode a partition-id. The cause: {reason}"
             )
 
-    def draw(self, nodes: Sequence[int], size: int, server_round: int, stream: int) -> list[int]:
-        rng = np.random.default_rng([self._seed, stream, server_round])
-        return [nodes[index] for index in np.sort(rng.choice(len(nodes), size, replace=False))]
+
+def _draw(nodes: Sequence[int], size: int, seed: int, kind: str, server_round: int) -> list[int]:
+    rng = np.random.default_rng([seed, _STREAMS[kind], server_round])
+    return [nodes[index] for index in np.sort(rng.choice(len(nodes), size, replace=False))]
 
 
-class _SeededFedAvg(FedAvg):
-    cohorts: _Cohorts
+@dataclass(eq=False)
+class _SeededStep:
+    """Stands in for one strategy's `configure_train` or `configure_evaluate`."""
 
-    def configure_train(
+    strategy: FedAvg
+    kind: str
+    seed: int
+    partitions: _Partitions
+
+    def __call__(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        quota = (self.fraction_train, self.min_train_nodes)
-        return self._address(MessageType.TRAIN, quota, server_round, arrays, config, grid)
-
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        quota = (self.fraction_evaluate, self.min_evaluate_nodes)
-        return self._address(MessageType.EVALUATE, quota, server_round, arrays, config, grid)
-
-    def _address(
-        self,
-        kind: str,
-        quota: tuple[float, int],
-        server_round: int,
-        arrays: ArrayRecord,
-        config: ConfigRecord,
-        grid: Grid,
     ) -> list[Message]:
-        fraction, minimum = quota
-        if not fraction:
-            return []
-        nodes = self.cohorts.nodes(grid, max(minimum, self.min_available_nodes))
-        size = max(int(len(nodes) * fraction), minimum)
-        config["server-round"] = server_round
-        content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
-        cohort = self.cohorts.draw(nodes, size, server_round, _STREAMS[kind])
-        return [Message(content, node, kind) for node in cohort]
+        strategy, kind = self.strategy, self.kind
+
+        def draw() -> list[int]:
+            minimum = getattr(strategy, f"min_{kind}_nodes")
+            nodes = self.partitions.nodes(grid, max(minimum, strategy.min_available_nodes))
+            size = max(int(len(nodes) * getattr(strategy, f"fraction_{kind}")), minimum)
+            return _draw(nodes, size, self.seed, kind, server_round)
+
+        own = getattr(type(strategy), f"configure_{kind}")
+        # Within configure_cohort the cohort is drawn already.
+        draws = (lambda: list(grid.get_node_ids())) if isinstance(grid, _CohortGrid) else draw
+        view = _CohortGrid(grid, strategy, kind, draws)
+        return view.collect(lambda grid: own(strategy, server_round, arrays, config, grid))
+
+
+class _CohortGrid:
+    """A Grid that lists only a cohort, and has FedAvg's sampling take all of it.
+
+    The draw waits for the first look, since a subclass may set the round's fraction before that.
+    """
+
+    def __init__(
+        self, whole: Grid, strategy: Strategy, kind: str, draw: Callable[[], list[int]]
+    ) -> None:
+        self.whole, self._strategy, self._kind, self._draw = whole, strategy, kind, draw
+        self._cohort: list[int] | None = None
+        self._undo = ExitStack()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole, name)
+
+    def get_node_ids(self) -> list[int]:
+        if self._cohort is None:
+            self._cohort = self._draw()
+            for strategy in _with_held(self._strategy):
+                for name in vars(strategy).keys() & {f"min_{self._kind}_nodes", _AVAILABLE}:
+                    self._undo.callback(setattr, strategy, name, getattr(strategy, name))
+                    setattr(strategy, name, len(self._cohort))
+        return list(self._cohort)
+
+    def collect(self, configure: Callable[[Grid], Iterable[Message]]) -> list[Message]:
+        """Return the messages in the cohort's order, since Flower shuffles them."""
+        with self._undo:
+            messages = list(configure(cast(Grid, self)))
+        places = {node: place for place, node in enumerate(self._cohort or ())}
+        return sorted(messages, key=lambda m: places.get(m.metadata.dst_node_id, len(places)))
+
+
+def _with_held(strategy: Strategy, outer: tuple[Strategy, ...] = ()) -> Iterator[Strategy]:
+    yield strategy
+    for held in list(vars(strategy).values()):
+        if isinstance(held, Strategy) and held not in (*outer, strategy):
+            yield from _with_held(held, (*outer, strategy))
