@@ -12,6 +12,14 @@ from unbitrium_flwr.partitioning import MoDMSampler
 CODES = np.random.default_rng(0).integers(3, size=300)
 
 
+def test_real_numbers_are_no_classes_but_grades_are():
+    with pytest.raises(ValueError, match="real numbers, not classes"):
+        dirichlet(1, 5).partition(np.random.default_rng(0).normal(size=600))
+    stars = dirichlet(1, 2)
+    stars.partition([0.5, 1.0, 1.5] * 9)
+    assert stars.class_names == ("0.5", "1", "1.5")
+
+
 @pytest.mark.parametrize(
     "classes",
     [

@@ -1,11 +1,12 @@
 """Presets, and mixtures written as text."""
 
+import itertools
 import json
 
 import numpy as np
 import pytest
 
-from tests.partitioning.helpers import BALANCED
+from tests.partitioning.helpers import BALANCED, shares_of
 from unbitrium_flwr.partitioning import PRESETS, LogNormalSizes, Mixture, MoDMSampler, parse_mixture
 
 
@@ -85,3 +86,55 @@ def test_another_federations_classes_go_by_position(caplog):
 def test_bad_text_names_the_cause(text, message):
     with pytest.raises(ValueError, match=message):
         parse_mixture(text, 3)
+
+
+SUPPLIES = {
+    "balanced": [600] * 10,
+    "two classes": [8800, 1200],
+    "long tail": [5000, 3000, 1800, 1080, 648, 388, 233, 139, 83, 50],
+}
+
+
+@pytest.mark.parametrize("supply", SUPPLIES.values(), ids=SUPPLIES)
+@pytest.mark.parametrize("text", [*PRESETS, "dirichlet:1"])
+def test_presets_use_every_row_and_hardly_move_the_shares(text, supply):
+    labels = np.repeat(range(len(supply)), supply)
+    mixture = parse_mixture(text, len(supply))
+    modm = MoDMSampler.from_mixture(mixture, 100, use_all_rows="auto")
+    parts = modm.partition(labels)
+    assert sorted(np.concatenate(parts)) == list(range(len(labels)))
+    moved = np.abs(shares_of(parts, labels, len(supply)) - modm.drawn_shares).sum(axis=1) / 2
+    assert moved.mean() < 0.1
+    assert modm.diagnostics.mean_share_shift == pytest.approx(moved.mean(), abs=1e-6)
+
+
+@pytest.mark.parametrize("supply", [SUPPLIES["balanced"], SUPPLIES["long tail"]])
+@pytest.mark.parametrize("name", PRESETS)
+def test_clusters_stay_clear_when_every_row_is_used(name, supply):
+    labels = np.repeat(range(10), supply)
+    modm = MoDMSampler.from_mixture(parse_mixture(name, 10), 100, use_all_rows="auto")
+    shares = shares_of(modm.partition(labels), labels)
+    means = [shares[modm.assignments == m].mean(axis=0) for m in range(modm.num_components)]
+    nearest = np.square(shares[:, None] - means).sum(axis=2).argmin(axis=1)
+    assert (nearest == modm.assignments).mean() > 0.8
+    drawn = [modm.drawn_shares[modm.assignments == m].mean(axis=0) for m in range(len(means))]
+    gaps = [np.abs(a - b).sum() / 2 for a, b in itertools.combinations(drawn, 2)]
+    assert modm.diagnostics.inter_component_emd > 0.9 * np.mean(gaps) > 0.3
+
+
+def test_a_dirichlet_has_the_classes_frequencies_as_its_mean():
+    labels = np.repeat([0, 1], [8800, 1200])
+    for follow, mean in ((True, 0.88), (False, 0.5)):
+        mixture = parse_mixture("dirichlet:5", 2)
+        modm = MoDMSampler.from_mixture(mixture, 2000, follow_frequencies=follow, replace=True)
+        modm.partition(labels)
+        assert modm.drawn_shares[:, 0].mean() == pytest.approx(mean, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("alphas", "options", "rows"),
+    [([1, 1], {}, 100), ([1, 0], {}, 60), ([1, 1], {"sizes": 7}, 28)],
+)
+def test_auto_uses_the_rows_that_alphas_and_sizes_allow(alphas, options, rows):
+    modm = MoDMSampler(1, [1], [alphas], 4, use_all_rows="auto", **options)
+    assert len(set(np.concatenate(modm.partition([0] * 60 + [1] * 40)))) == rows

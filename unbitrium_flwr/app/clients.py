@@ -19,6 +19,7 @@ class Clients:
 
     rows: list[NDArray[np.int64]]
     components: NDArray[np.int64] | None = None
+    share_shift: float | None = None  # How far MoDM's clients are from the shares that they drew.
 
     def fingerprint(self) -> str:
         """Return the SHA-256 of who holds which rows."""
@@ -49,12 +50,12 @@ def _modm(dataset: Dataset, settings: RunSettings) -> Clients:
         seed=settings.seed,
         sizes=settings.client_sizes,
         use_all_rows=settings.use_all_rows,
+        follow_frequencies=settings.follow_frequencies,
         replace=settings.with_replacement,
         min_size=settings.min_client_size,
     )
-    return Clients(
-        sampler.partition(dataset.strata.train, dataset.strata.names), sampler.assignments
-    )
+    rows = sampler.partition(dataset.strata.train, dataset.strata.names)
+    return Clients(rows, sampler.assignments, sampler.diagnostics.mean_share_shift)
 
 
 def _natural(dataset: Dataset, settings: RunSettings) -> Clients:

@@ -23,6 +23,7 @@ _SPLIT_SETTINGS = {
     "mixture",
     "client_sizes",
     "use_all_rows",
+    "follow_frequencies",
     "with_replacement",
     "min_client_size",
 }
@@ -51,6 +52,7 @@ class RunInputs:
             "class-names": dataset.class_names,
             "training-rows": len(dataset.train_labels),
             "test-rows": len(dataset.test_labels),
+            "share-shift": self.clients.share_shift,
         }
         store.begin(about, tables)
 
@@ -86,7 +88,7 @@ def check_stored_inputs(manifest: Manifest, out: Path) -> None:
     loader = InputLoader(Host.parse(manifest.host))
     for run in manifest.runs:
         if (store := run.store(out)).has_results():
-            store.check_inputs(loader.load(RunSettings.parse(run.settings)).fingerprints)
+            store.check_inputs(loader.load(RunSettings.parse_stored(run.settings)).fingerprints)
 
 
 def _code_fingerprints(settings: RunSettings, code_dir: str) -> dict[str, str]:

@@ -34,6 +34,11 @@ def decode_data(settings: RunSettings, host: Host) -> Dataset:
         code_dir=host.code_dir,
         seed=settings.seed,
         num_clients=settings.num_clients,
+        pixels=settings.pixels,
+        label_column=settings.label_column,
+        client_column=settings.client_column,
+        split_column=settings.split_column,
+        ignore_columns=settings.ignore_columns,
     )
 
 

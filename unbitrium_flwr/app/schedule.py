@@ -32,7 +32,7 @@ class Schedule:
         self._pending: list[tuple[PlannedRun, RunInputs]] = []
         for planned in manifest.runs:
             inputs, store = (
-                self._loader.load(RunSettings.parse(planned.settings)),
+                self._loader.load(RunSettings.parse_stored(planned.settings)),
                 planned.store(out),
             )
             store.check_inputs(inputs.fingerprints)
@@ -74,7 +74,7 @@ class Schedule:
     ) -> None:
         store = planned.store(self._out)
         job = Job(
-            settings=RunSettings.parse(planned.settings),
+            settings=RunSettings.parse_stored(planned.settings),
             host=self._host,
             data_fingerprint=inputs.fingerprints["data"],
             visible_gpus=capacity.visible_gpus,

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -42,7 +42,14 @@ FLOWER_PARTITIONERS = {
 DEFAULT_CLIENTS = 20
 MAX_CLIENTS = 1_000_000
 _SIZE_RULES = ("equal", "lognormal", "fitted")
-_MODM_ONLY = ("mixture", "client_sizes", "use_all_rows", "with_replacement", "min_client_size")
+_MODM_ONLY = (
+    "mixture",
+    "client_sizes",
+    "use_all_rows",
+    "follow_frequencies",
+    "with_replacement",
+    "min_client_size",
+)
 # What users call a setting when they guess.
 _GUESSES = {
     "mu": "proximal-mu",
@@ -89,6 +96,13 @@ def _json_from_table(value: Any) -> Any:
 def _list_from_text(value: Any) -> Any:
     """A run config holds no lists, so "a, b" stands for one."""
     return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+def _names_from_text(value: Any) -> Any:
+    """As `_list_from_text`, for names that may hold spaces."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
 
 
 class Table(BaseModel):
@@ -140,10 +154,13 @@ class RunSettings(Table):
     """Everything that decides a run's results. docs/reference.md explains each.
 
     A run that was stored before a key existed gets that key's default, so the default of a new
-    key must be what runs did without it.
+    key must be what runs did without it, unless `BEFORE_THE_KEY` says otherwise.
     """
 
-    LIST_KEYS: ClassVar = ("client-sizes", "metrics", "augment")  # A list here is one value.
+    # A list here is one value.
+    LIST_KEYS: ClassVar = ("client-sizes", "metrics", "augment", "ignore-columns")
+    # What runs did before these keys existed, where that is not the default.
+    BEFORE_THE_KEY: ClassVar = {"follow-frequencies": False, "pixels": "uint8"}
 
     strategy: Annotated[str, _one_of(STRATEGIES, or_import_path=True)] = "fedavg"
     options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
@@ -183,15 +200,24 @@ class RunSettings(Table):
     dataset: Annotated[str, AfterValidator(check_dataset_name)] = "digits"
     label_column: str = ""
     client_column: str = ""
+    split_column: str = ""
+    ignore_columns: Annotated[list[str], BeforeValidator(_names_from_text)] = Field([])
+    pixels: Literal["auto", "uint8", "none"] = "auto"
     reference: Annotated[str, _one_of(("", *REFERENCES))] = ""
     partitioner: Annotated[str, _one_of(("auto", "modm", "natural", *FLOWER_PARTITIONERS))] = "auto"
     partitioner_options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
     mixture: Annotated[str, BeforeValidator(_json_from_table)] = "geographic"
     client_sizes: Annotated[str, _one_of(_SIZE_RULES)] | int | list[int] = "equal"
-    use_all_rows: bool = False
+    use_all_rows: bool | Literal["auto"] = "auto"
+    follow_frequencies: bool = True
     with_replacement: bool = False
     min_client_size: int = Field(1, ge=1)
     seed: int = Field(0, ge=0, lt=2**63)
+
+    @classmethod
+    def parse_stored(cls, values: Mapping[str, Any]) -> Self:
+        """Read the settings of a stored run, which may be older than some keys."""
+        return cls.parse({**cls.BEFORE_THE_KEY, **values})
 
     @property
     def split(self) -> str:

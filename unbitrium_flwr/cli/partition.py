@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="equal (default), lognormal, fitted, one number, or one per client: 50,20,30",
     )
     add("--min-size", type=int, default=1, metavar="N", help="fewest rows of a client")
-    add("--use-all-rows", action="store_true", help="place every row; label shares give way")
+    add(
+        "--use-all-rows",
+        action=argparse.BooleanOptionalAction,
+        default="auto",
+        help="place every row, as a run does unless sizes are given; or keep the drawn shares",
+    )
     add("--replace", action="store_true", help="sample rows with replacement")
     add(
         "--plot",

@@ -11,6 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from unbitrium_flwr.partitioning.checks import listing
 
+# Up to this many values, fractions are grades on a scale, such as half stars.
+_MOST_GRADES = 20
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -68,6 +71,7 @@ def encode_labels(labels: ArrayLike, class_names: Sequence[str] | None = None) -
     distinct, codes = _factorize(values)
     present = [value for value in distinct if not _is_missing(value)]
     if class_names is None:
+        _refuse_real_numbers(present)
         try:
             classes: Sequence[Any] = sorted(present)
         except TypeError:
@@ -121,3 +125,12 @@ def _places_among(class_names: Sequence[str], present: list[Any]) -> dict[Any, i
             f"class names ({listing(class_names)}) nor a position among them."
         )
     return place
+
+
+def _refuse_real_numbers(values: Sequence[Any]) -> None:
+    fractions = [value for value in values if isinstance(value, float | np.floating) and value % 1]
+    if fractions and len(values) > _MOST_GRADES:
+        raise ValueError(
+            f"The labels are real numbers, not classes: there are {len(values):,} values, "
+            f"such as {fractions[0]:g}. Put them in bins first, as with pandas.qcut."
+        )

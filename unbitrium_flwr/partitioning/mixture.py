@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from unbitrium_flwr.partitioning.checks import listing, non_negative, suggestion
 
 MIXTURE_VERSION = 1
 OTHER_CLASSES = "*"
-_ALPHA_RANGE = (1e-12, 1e12)
+ALPHA_RANGE = (1e-12, 1e12)
 _KEYS = ("version", "weights", "alphas", "class_names", "sizes")
 
 _LOG = logging.getLogger(__name__)
@@ -35,12 +35,15 @@ class Mixture:
         What the columns of `alphas` stand for; "*" is every class not named.
     sizes : LogNormalSizes or None
         The sizes of the real clients, in a fitted mixture.
+    recipe : callable or None
+        Makes a preset anew for classes of other frequencies. `alphas` are those for equal ones.
     """
 
     weights: NDArray[np.float64]
     alphas: NDArray[np.float64]
     class_names: tuple[str, ...] | None = None
     sizes: LogNormalSizes | None = None
+    recipe: "Callable[[NDArray[np.float64]], Mixture] | None" = None
 
     @classmethod
     def of(
@@ -88,6 +91,12 @@ class Mixture:
             alphas[:] = self.alphas[:, named:]
         alphas[:, _find_classes(self.class_names, names)] = self.alphas[:, :named]
         return replace(self, alphas=alphas, class_names=None)
+
+    def for_supply(self, supply: NDArray[np.int64]) -> "Mixture":
+        """Return a preset for classes with these numbers of rows; any other mixture as it is."""
+        if self.recipe is None:
+            return self
+        return self.recipe(supply * np.count_nonzero(supply) / supply.sum())
 
     def to_json(self) -> str:
         """Return the text of a mixture file."""
@@ -153,7 +162,7 @@ def _alpha_table(alphas: Any) -> tuple[NDArray[np.float64], tuple[str, ...] | No
             f"Component {table.any(axis=1).argmin()} has no alpha above 0, so its clients could "
             "hold no class. Raise one of its alphas."
         )
-    lowest, highest = _ALPHA_RANGE
+    lowest, highest = ALPHA_RANGE
     extreme = table[(table > highest) | ((table > 0) & (table < lowest))]
     if extreme.size:
         raise ValueError(f"An alpha is 0 or from {lowest:g} to {highest:g}, not {extreme[0]:g}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from unbitrium_flwr.partitioning.checks import suggestion, whole_number
 from unbitrium_flwr.partitioning.mixture import Mixture
-from unbitrium_flwr.partitioning.presets import PRESETS
+from unbitrium_flwr.partitioning.presets import PRESETS, dirichlet
 
 
 def parse_mixture(text: str, num_classes: int, class_names: Sequence[str] | None = None) -> Mixture:
@@ -44,7 +44,7 @@ def read_mixture(text: str, num_classes: int) -> Mixture:
     kind, _, alpha = text.partition(":")
     if kind.strip().lower() == "dirichlet":
         try:
-            return Mixture.of([1], [float(alpha)])
+            return dirichlet(float(alpha))
         except ValueError as error:
             raise ValueError(
                 f"Mixture {text!r} needs an alpha above 0, as in 'dirichlet:0.1' ({error})"

@@ -2,10 +2,11 @@
 
 import copy
 import dataclasses
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,7 +14,12 @@ from numpy.typing import ArrayLike, NDArray
 from unbitrium_flwr.partitioning.allocation.diagnostics import Diagnostics
 from unbitrium_flwr.partitioning.allocation.draws import Assignment, draw_components, draw_shares
 from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints
-from unbitrium_flwr.partitioning.allocation.partition import Partition, Rules, share_out
+from unbitrium_flwr.partitioning.allocation.partition import (
+    NOTABLE_SHIFT,
+    Partition,
+    Rules,
+    share_out,
+)
 from unbitrium_flwr.partitioning.allocation.sizes import (
     LogNormalSizes,
     SizeWish,
@@ -35,6 +41,8 @@ if TYPE_CHECKING:
 
 MAX_CLIENTS = 10_000_000
 MAX_CELLS = 500_000_000
+
+_LOG = logging.getLogger(__name__)
 
 
 class MoDMSampler:
@@ -60,8 +68,9 @@ class MoDMSampler:
         Numbers are met exactly. Otherwise clients are as large as the class supplies allow.
     min_size : int
         No client has fewer rows.
-    use_all_rows : bool
-        Place every row. The shares give way.
+    use_all_rows : bool or "auto"
+        Place every row. The shares give way. "auto" places every row that the alphas allow,
+        unless `sizes` or `replace` settle how many rows there are.
     replace : bool
         Sample rows with replacement, so that no class runs out.
     assignment : "systematic", "independent" or "ordered"
@@ -105,7 +114,7 @@ class MoDMSampler:
         *,
         sizes: str | int | Sequence[int] | Ints | LogNormalSizes = "equal",
         min_size: int = 1,
-        use_all_rows: bool = False,
+        use_all_rows: bool | Literal["auto"] = False,
         replace: bool = False,
         assignment: Assignment = "systematic",
         multinomial: bool = False,
@@ -127,7 +136,9 @@ class MoDMSampler:
         if assignment not in get_args(Assignment):
             hint = suggestion(str(assignment), get_args(Assignment))
             raise ValueError(f"Unknown assignment {assignment!r}. {hint}")
-        if use_all_rows and replace:
+        if use_all_rows not in (True, False, "auto"):
+            raise ValueError(f"use_all_rows must be True, False or 'auto', not {use_all_rows!r}.")
+        if use_all_rows and use_all_rows != "auto" and replace:
             raise ValueError("use_all_rows and replace exclude each other. Turn one off.")
         if not 0 <= rare_below <= 1:
             raise ValueError(f"rare_below must be from 0 to 1, not {rare_below!r}.")
@@ -138,8 +149,12 @@ class MoDMSampler:
         min_size = whole_number("min_size", min_size, 1)
         size_rule = check_sizes(sizes, num_clients, num_components, min_size)
         self._wish = draw_wish(size_rule, self.assignments, num_components, min_size, self.seed)
+        if use_all_rows != "auto":
+            use_all_rows = bool(use_all_rows)
+        elif replace or np.isfinite(self._wish.top):
+            use_all_rows = False
         self._rules = Rules(
-            self.seed, bool(use_all_rows), bool(replace), bool(multinomial), float(rare_below)
+            self.seed, use_all_rows, bool(replace), bool(multinomial), float(rare_below)
         )
         self._drop_unlabelled = bool(drop_unlabelled)
         self._source: MoDMSampler | SavedPartition | None = None
@@ -147,12 +162,22 @@ class MoDMSampler:
 
     @classmethod
     def from_mixture(
-        cls, mixture: Mixture, num_clients: int, seed: int = 42, **options: Any
+        cls,
+        mixture: Mixture,
+        num_clients: int,
+        seed: int = 42,
+        *,
+        follow_frequencies: bool = True,
+        **options: Any,
     ) -> Self:
         """Build from a preset or a parsed mixture, with the constructor's options.
 
-        `sizes="fitted"` takes a fitted mixture's sizes, and its multinomial counts.
+        `sizes="fitted"` takes a fitted mixture's sizes, and its multinomial counts. Presets and
+        "dirichlet:ALPHA" follow the class frequencies of the labels that they are given; without
+        `follow_frequencies` they want all classes equally.
         """
+        if not follow_frequencies:
+            mixture = dataclasses.replace(mixture, recipe=None)
         if isinstance(options.get("sizes"), str) and options["sizes"] == "fitted":
             if mixture.sizes is None:
                 raise ValueError("sizes='fitted' needs a mixture that `unbitrium-flwr fit` wrote.")
@@ -217,7 +242,8 @@ class MoDMSampler:
             "drop_unlabelled": self._drop_unlabelled,
             "partition_by": self.partition_by,
         }
-        settings = {"mixture": self.mixture.to_json(), "options": options}
+        mixture = self.mixture.for_supply(self._result().labels.supply)
+        settings = {"mixture": mixture.to_json(), "options": options}
         write_partition(Path(path), self._result(), self.assignments, settings)
 
     def partition(self, labels: ArrayLike, class_names: Sequence[str] | None = None) -> list[Ints]:
@@ -310,7 +336,23 @@ class MoDMSampler:
             alphas, wish = self._alphas_for(labels), self._wish
             shares = draw_shares(alphas, self.assignments, self.seed)
         groups = Groups.from_alphas(alphas, self.assignments)
-        return share_out(labels, shares, wish, groups, self._rules)
+        partition = share_out(labels, shares, wish, groups, self._rules)
+        self._warn_of_moved_rows(partition.moved_rows / len(partition.rows))
+        return partition
+
+    def _warn_of_moved_rows(self, moved: float) -> None:
+        """Warn unless the move was asked for, or is only the chance excess of a preset's draws."""
+        all_rows = self._rules.use_all_rows
+        if moved <= NOTABLE_SHIFT or all_rows is True or (all_rows and self.mixture.recipe):
+            return
+        _LOG.warning(
+            "Some classes ran out, so %.0f%% of the clients' rows are of another class than the "
+            "mixture drew. %s",
+            100 * moved,
+            "use-all-rows = false keeps the drawn shares, on fewer rows."
+            if all_rows
+            else "The diagnostics name them; replace=True keeps the drawn shares.",
+        )
 
     def _alphas_for(self, labels: Labels) -> NDArray[np.float64]:
         """Return the alphas in the labels' class order, with 0 for a class that has no row."""
@@ -319,7 +361,8 @@ class MoDMSampler:
                 f"{self.num_clients:,} clients x {len(labels.names):,} classes is over the limit "
                 f"of {MAX_CELLS:,}. Check that the labels are classes, or lower num_clients."
             )
-        alphas = self.mixture.for_classes(labels.names).alphas * (labels.supply > 0)
+        mixture = self.mixture.for_classes(labels.names).for_supply(labels.supply)
+        alphas = mixture.alphas * (labels.supply > 0)
         starved = np.flatnonzero(~alphas.any(axis=1) & (self.mixture.weights > 0))
         if starved.size:
             raise ValueError(

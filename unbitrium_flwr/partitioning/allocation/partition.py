@@ -1,8 +1,8 @@
 """One finished partition: how it is made from drawn shares, and how it is measured."""
 
-import logging
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +18,7 @@ from unbitrium_flwr.partitioning.allocation.draws import Stream, generator, roun
 from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints
 from unbitrium_flwr.partitioning.labels import Labels
 
-_NOTABLE_SHIFT = 0.05
-
-_LOG = logging.getLogger(__name__)
+NOTABLE_SHIFT = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Rules:
     """The options of `MoDMSampler` that decide how rows are shared out."""
 
     seed: int
-    use_all_rows: bool
+    use_all_rows: bool | Literal["auto"]
     replace: bool
     multinomial: bool
     rare_below: float
@@ -86,7 +84,7 @@ class Partition:
         names, supply = np.array(self.labels.names), self.labels.supply
         given = self.counts.sum(axis=0)
         drawn = np.einsum("k,kc->c", sizes * 1.0, self.drawn_shares)
-        short = (given == supply) & (drawn > (1 + _NOTABLE_SHIFT) * given + 1)
+        short = (given == supply) & (drawn > (1 + NOTABLE_SHIFT) * given + 1)
         wished = self.wished_sizes / self.wished_sizes.sum()
         distance, variance = cluster_measures(shares, components)
         return Diagnostics(
@@ -117,8 +115,10 @@ def share_out(
     else:
         supply = labels.supply
         sizing.check_reachable(wish.base, groups, supply, labels.names)
+        if rules.use_all_rows is True:
+            sizing.check_all_rows_fit(wish, groups, supply, labels.names)
         if rules.use_all_rows:
-            sizes = sizing.sizes_using_all_rows(wish, groups, supply, labels.names, rules.seed)
+            sizes = sizing.sizes_using_all_rows(wish, groups, supply, rules.seed)
         else:
             sizes = sizing.largest_sizes(wish, shares, groups, supply, rules.rare_below)
     rng = generator(rules.seed, Stream.COUNTS)
@@ -127,12 +127,6 @@ def share_out(
     else:
         counts = round_shares(shares, sizes, rng, shuffle=True)
     moved = fit_to_supply(counts, shares, groups, supply, rng)
-    if moved > _NOTABLE_SHIFT * sizes.sum() and not rules.use_all_rows:
-        _LOG.warning(
-            "Some classes ran out, so %.0f%% of the clients' rows are of another class than the "
-            "mixture drew. The diagnostics name them; replace=True keeps the drawn shares.",
-            100 * moved / sizes.sum(),
-        )
     rng = generator(rules.seed, Stream.ROWS)
     rows = deal_rows(counts, labels.codes, labels.supply, rules.replace, rng)
     wished = wish.base + wish.weight * (sizes.sum() - wish.base.sum()) / wish.weight.sum()

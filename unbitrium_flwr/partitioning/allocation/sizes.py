@@ -148,10 +148,8 @@ def sizes_with_replacement(wish: SizeWish, num_rows: int) -> Ints:
     return _at_level(wish, level)
 
 
-def sizes_using_all_rows(
-    wish: SizeWish, groups: Groups, supply: Ints, names: Sequence[str], seed: int
-) -> Ints:
-    """Return sizes that add up to the data's size, as near to the wish as zero alphas permit."""
+def check_all_rows_fit(wish: SizeWish, groups: Groups, supply: Ints, names: Sequence[str]) -> None:
+    """Refuse alphas and sizes that leave a row without a place."""
     barred = (supply > 0) & ~groups.allowed.any(axis=0)
     if barred.any():
         raise ValueError(
@@ -163,6 +161,10 @@ def sizes_using_all_rows(
             f"use_all_rows needs sizes that add up to {supply.sum():,} rows, not "
             f"{wish.base.sum():,}. Change the sizes, or turn use_all_rows off."
         )
+
+
+def sizes_using_all_rows(wish: SizeWish, groups: Groups, supply: Ints, seed: int) -> Ints:
+    """Return sizes that take every allowed row, as near to the wish as zero alphas permit."""
     base = groups.total(wish.base).astype(np.int64)
     extra = fair_totals(base, groups.total(wish.weight), groups.allowed, supply) - base
     sizes = wish.base.copy()
