@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 from flwr.app import Message, RecordDict
 
-from unbitrium_flwr.strategies.stepping import SteppingStrategy, metrics_of
+from unbitrium_flwr.strategies.weighted_updates import WeightedUpdates, metrics_of
 
 NOVA_STEPS = "nova-steps"
 
 
-class FedNova(SteppingStrategy):
+class FedNova(WeightedUpdates):
     """Average updates per local step, so that clients that work more do not count more.
 
     With shares p, steps a and updates d, the model moves by sum(p*a) * sum(p*d/a).
-    Clients report a as the metric "nova-steps"; see `unbitrium_flwr.training.nova_steps`.
+    Clients report a as the metric "nova-steps"; see `LocalSettings.nova_steps`.
     The arguments are FedAvg's.
     """
 
@@ -25,8 +25,6 @@ class FedNova(SteppingStrategy):
             return f"the metric {NOVA_STEPS!r} is missing or not above 0; see nova_steps"
         return super()._fault(content)
 
-    def _step_factors(
-        self, server_round: int, replies: Sequence[Message], shares: np.ndarray
-    ) -> np.ndarray:
+    def _step_factors(self, replies: Sequence[Message], shares: np.ndarray) -> np.ndarray:
         steps = np.array([metrics_of(reply.content)[NOVA_STEPS] for reply in replies], dtype=float)
         return math.fsum(shares * steps) * shares / steps

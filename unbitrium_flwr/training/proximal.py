@@ -1,16 +1,21 @@
 """FedProx on the client."""
 
 import math
+from collections.abc import Sequence
+from functools import cached_property
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from unbitrium_flwr.training.step_hooks import GradientTerm, add_into_gradients
 
 
-class ProximalTerm:
+class ProximalTerm(GradientTerm):
     """The gradient of (mu/2) * ||w - w_global||^2, for any optimizer.
 
     Create it just after loading the global weights, which it copies. Call
     `add_to_gradients` between `backward` and `step`; under a `GradScaler`, after `unscale_`.
+    Under Opacus the term is added after the clipping and the noise, since it holds no data.
 
     Examples
     --------
@@ -27,26 +32,15 @@ class ProximalTerm:
         if not 0 <= mu < math.inf:
             raise ValueError(f"mu must be a finite number from 0 up, got {mu!r}")
         self.mu = float(mu)
-        self._parameters: list[torch.Tensor] = (
-            [p for p in model.parameters() if p.requires_grad] if mu else []
-        )
-        self._global = [parameter.detach().clone() for parameter in self._parameters]
+        super().__init__([p for p in model.parameters() if p.requires_grad] if mu else [])
+        self._copies = [parameter.detach().clone() for parameter in self._parameters]
 
-    def add_to_gradients(self) -> None:
-        """Add mu * (w - w_global) to the gradient of every trained parameter."""
-        if not self._parameters:
-            return
-        with torch.no_grad():
-            pulls = torch._foreach_sub(self._parameters, self._global)
-            gradients, dense_pulls = [], []
-            for parameter, pull in zip(self._parameters, pulls, strict=True):
-                gradient = parameter.grad
-                if gradient is None:
-                    parameter.grad = pull.mul_(self.mu)
-                elif gradient.is_sparse:
-                    gradient.add_(pull.to_sparse(gradient.sparse_dim()), alpha=self.mu)
-                else:
-                    gradients.append(gradient)
-                    dense_pulls.append(pull)
-            if gradients:
-                torch._foreach_add_(gradients, dense_pulls, alpha=self.mu)
+    @cached_property
+    def _global(self) -> list[Tensor]:
+        """The global weights, wherever the model has moved by its first step."""
+        return [self._copies.pop(0).to(parameter) for parameter in self._parameters]
+
+    def _add(self, places: Sequence[int]) -> None:
+        parameters = [self._parameters[place] for place in places]
+        pulls = torch._foreach_sub(parameters, [self._global[place] for place in places])
+        add_into_gradients(parameters, pulls, self.mu)

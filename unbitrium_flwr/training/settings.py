@@ -11,6 +11,7 @@ from unbitrium_flwr.control.keys import (
     ConfigKeys,
     scale_epochs,
 )
+from unbitrium_flwr.training.fednova import nova_steps
 
 if TYPE_CHECKING:
     import torch
@@ -58,14 +59,18 @@ class LocalSettings:
         """Set the learning rate and return the proximal term. Load the global weights first.
 
         The fastest parameter group gets `lr`, and the others keep their ratio to it.
+        A scheduler, made before or after this call, scales from that rate.
         """
         from unbitrium_flwr.training.proximal import ProximalTerm
+        from unbitrium_flwr.training.step_hooks import set_base_rate
 
-        fastest = max(group["lr"] for group in optimizer.param_groups)
-        for group in optimizer.param_groups:
-            group["lr"] = self.lr * (group["lr"] / fastest if fastest else 1.0)
+        set_base_rate(optimizer, self.lr)
         return ProximalTerm(model, self.mu)
 
     def confirmation(self) -> dict[str, float]:
         """Return the metrics that tell a controller that these settings were used."""
         return {APPLIED_LR: self.lr, APPLIED_EPOCHS: self.epochs, APPLIED_MU: self.mu}
+
+    def nova_steps(self, steps: int, *, momentum: float = 0.0) -> float:
+        """Return FedNova's metric "nova-steps" for this many steps of SGD at these settings."""
+        return nova_steps(steps, momentum=momentum, lr=self.lr, mu=self.mu if self.lr else 0.0)

@@ -1,6 +1,7 @@
 """A base for strategies that move the global model by a weighted sum of the clients' updates."""
 
 import logging
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -27,11 +28,11 @@ def trained_names(model: ArrayRecord) -> list[str]:
     return Selection().choose({name: view_array(array) for name, array in model.items()})
 
 
-def combine(start: Array, terms: Iterable[tuple[float, Array]], *, as_updates: bool) -> Array:
-    """Return start + sum(factor * array), or start + sum(factor * (array - start))."""
+def combine(start: Array, own_factor: float, terms: Iterable[tuple[float, Array]]) -> Array:
+    """Return own_factor * start + sum(factor * array), rounded once to the type of `start`."""
     base = view_array(start)
     rows = [(factor, view_array(array).reshape(base.size)) for factor, array in terms]
-    rows.append((1 - sum(factor for factor, _ in rows) if as_updates else 1, base.ravel()))
+    rows.append((own_factor, base.ravel()))
     result, wide = np.empty(base.size, base.dtype), np.result_type(base, np.float64)
     for first in range(0, base.size, _VALUES_IN_CACHE):
         span = slice(first, first + _VALUES_IN_CACHE)
@@ -42,7 +43,26 @@ def combine(start: Array, terms: Iterable[tuple[float, Array]], *, as_updates: b
     return Array(result.reshape(base.shape))
 
 
-class SteppingStrategy(FedAvg):
+def mismatch(returned: ArrayRecord, sent: ArrayRecord) -> str | None:
+    """Say why arrays are not finite values for some of those that were sent."""
+    for name, array in returned.items():
+        if name not in sent:
+            return f"the array {name!r} was not sent"
+        try:
+            values, expected = view_array(array), view_array(sent[name])
+        except ValueError as error:
+            return f"the array {name!r} is damaged: {error}"
+        if values.shape != expected.shape:
+            return f"the array {name!r} has shape {values.shape}, not {expected.shape}"
+        if expected.dtype.kind in "fc" and values.dtype.kind != expected.dtype.kind:
+            return f"the array {name!r} holds {values.dtype}, not {expected.dtype}"
+        # A mask of minus infinity may be part of a model.
+        if not np.isfinite(values).all() and not np.array_equal(values, expected):
+            return f"the array {name!r} is not finite"
+    return None
+
+
+class WeightedUpdates(FedAvg):
     """FedAvg's sampling and metrics, with the step left to a subclass."""
 
     _model: ArrayRecord
@@ -59,20 +79,26 @@ class SteppingStrategy(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Take the step. Counters and normalisation statistics are averaged as in FedAvg."""
         usable = self._usable(server_round, replies)
-        contents = [reply.content for reply in usable]
-        weights = np.array([metrics_of(c)[self.weighted_by_key] for c in contents], dtype=float)
-        if not weights.sum():
+        if not usable:
             return None, None
+        contents = [reply.content for reply in usable]
+        weights = np.array([self._weight(content) for content in contents], dtype=float)
         shares = weights / weights.sum()
-        factors = self._step_factors(server_round, usable, shares)
+        factors = self._step_factors(usable, shares)
         trained = set(trained_names(self._model))
         models = [cast(ArrayRecord, content[self.arrayrecord_key]) for content in contents]
         stepped = ArrayRecord()
         for name, start in self._model.items():
             pairs = zip(factors if name in trained else shares, models, strict=True)
             terms = [(factor, model[name]) for factor, model in pairs if name in model]
-            stepped[name] = combine(start, terms, as_updates=True)
+            if all(array.data == start.data for _, array in terms):
+                stepped[name] = start
+            else:
+                stepped[name] = combine(start, 1 - sum(factor for factor, _ in terms), terms)
         return stepped, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
+
+    def _weight(self, content: RecordDict) -> Any:
+        return metrics_of(content).get(self.weighted_by_key)
 
     def _usable(self, server_round: int, replies: Iterable[Message]) -> list[Message]:
         usable, faults = [], []
@@ -91,12 +117,13 @@ class SteppingStrategy(FedAvg):
 
     def _fault(self, content: RecordDict) -> str | None:
         """Say why a reply cannot be used."""
-        if self.arrayrecord_key not in content or self.weighted_by_key not in metrics_of(content):
-            return f"no {self.arrayrecord_key!r} record or no {self.weighted_by_key!r} metric"
-        return None
+        weight, arrays = self._weight(content), content.get(self.arrayrecord_key)
+        if not (isinstance(weight, int | float) and 0 < weight < math.inf):
+            return f"the metric {self.weighted_by_key!r} is missing or not above 0"
+        if not (isinstance(arrays, ArrayRecord) and arrays):
+            return f"no {self.arrayrecord_key!r} record"
+        return mismatch(arrays, self._model)
 
-    def _step_factors(
-        self, server_round: int, replies: Sequence[Message], shares: np.ndarray
-    ) -> np.ndarray:
+    def _step_factors(self, replies: Sequence[Message], shares: np.ndarray) -> np.ndarray:
         """Return the factor of each client's update, given its share of the examples."""
         raise NotImplementedError
