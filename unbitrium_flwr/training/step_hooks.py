@@ -67,7 +67,9 @@ class GradientTerm:
         self._due.clear()
 
     def _stepped_by(self, optimizer: Optimizer) -> set[int]:
-        ids = (id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+        ids = (
+            id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad
+        )
         return {self._places[key] for key in ids if key in self._places}
 
     def _renew(self, optimizer: Optimizer) -> None:
