@@ -61,3 +61,9 @@ def test_a_wrapped_strategy_takes_the_whole_cohort_and_can_see_the_population(si
     assert places(sent) == drawn(size, 2)
     assert sent[0].content["config"]["population"] == 20
     assert (inner.min_train_nodes, inner.min_available_nodes) == (2, 10)
+
+
+def test_the_log_does_not_give_the_cohort_as_the_population(caplog):
+    FedAvg(fraction_train=0.25).configure_train(1, MODEL, ConfigRecord(), GRID)
+    configure_cohort(FedAvg(), 1, MODEL, ConfigRecord(), GRID, size=5, seed=7)
+    assert "out of 20" in caplog.text and "out of 5" not in caplog.text

@@ -400,3 +400,36 @@ def test_mistakes_are_named():
         ScaffoldCorrection(model, content, RecordDict())
     with pytest.raises(ValueError, match="the server needs Scaffold"):
         ScaffoldCorrection(model, RecordDict(), RecordDict())
+
+
+@pytest.mark.parametrize("stage", ["train", "evaluate"])
+def test_each_metric_is_averaged_over_the_clients_that_have_it(stage):
+    federation = Federation()
+    extras = [
+        {"auc": np.nan, "f1": [1.0, np.nan], "ragged": [1.0], "never": np.inf},
+        {"auc": 0.4, "f1": [0.0, 0.2], "ragged": [1.0, 2.0], "own": 7},
+        {"auc": 0.8, "f1": [0.0, 0.6]},
+    ]
+    sent = federation.strategy.configure_train(1, federation.arrays, ConfigRecord(), federation)
+    replies = federation.send_and_receive(sorted(sent, key=lambda m: m.metadata.dst_node_id))
+    for reply, extra in zip(replies, extras, strict=True):
+        reply.content["metrics"].update(extra)
+    result = getattr(federation.strategy, f"aggregate_{stage}")(1, replies)
+    means = dict(result[1] if stage == "train" else result)
+    assert means == {"auc": pytest.approx(0.7), "f1": pytest.approx([0.6, 0.5]), "own": 7}
+
+
+def test_statistics_and_counters_are_plain_averages_and_a_mask_stays():
+    def model(weight, variance, count):
+        mask = np.array([0, -np.inf])
+        return record({"w": [weight], "bn.running_var": [variance], "count": count, "mask": mask})
+
+    strategy, federation = Scaffold(server_lr=2.0), Federation()
+    sent = strategy.configure_train(1, model(0.0, 1.0, 0), ConfigRecord(), federation)
+    replies = []
+    for message, size in zip(sent, (1, 2, 5), strict=True):
+        message.content["arrays"] = model(1.0, size / 10, 4 * size)
+        message.content["metrics"] = MetricRecord({"num-examples": size})
+        replies.append(Message(message.content, reply_to=message))
+    result = np.hstack(strategy.aggregate_train(1, replies)[0].to_numpy_ndarrays())
+    assert result == pytest.approx([2, 3 / 8, 15, 0, -np.inf])

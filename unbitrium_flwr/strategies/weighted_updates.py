@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,15 +12,22 @@ from flwr.serverapp.strategy import FedAvg
 
 from unbitrium_flwr.metrics.selection import Selection
 from unbitrium_flwr.strategies.flower.records import canonical_order, records_of, view_array
+from unbitrium_flwr.strategies.metric_means import finite_means
 
 logger = logging.getLogger("flwr")
 
 _VALUES_IN_CACHE = 15_000
 
 
-def metrics_of(content: RecordDict) -> Mapping[str, Any]:
-    """Return a reply's metrics, whatever their record is called."""
-    return next(iter(records_of(content, MetricRecord).values()), {})
+def metrics_of(content: RecordDict) -> dict[str, Any]:
+    """Return a reply's metrics, whatever their records are called."""
+    records = records_of(content, MetricRecord).values()
+    return {name: value for record in records for name, value in record.items()}
+
+
+def _mean_metrics(contents: list[RecordDict], weight_key: str) -> MetricRecord:
+    reports = map(metrics_of, contents)
+    return MetricRecord(finite_means((report.pop(weight_key), report) for report in reports))
 
 
 def trained_names(model: ArrayRecord) -> list[str]:
@@ -63,9 +70,14 @@ def mismatch(returned: ArrayRecord, sent: ArrayRecord) -> str | None:
 
 
 class WeightedUpdates(FedAvg):
-    """FedAvg's sampling and metrics, with the step left to a subclass."""
+    """FedAvg's sampling, with the step left to a subclass. Unusable replies are left out."""
 
     _model: ArrayRecord
+
+    def __init__(self, *fedavg_arguments: Any, **fedavg_options: Any) -> None:
+        for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
+            fedavg_options[name] = fedavg_options.get(name) or _mean_metrics
+        super().__init__(*fedavg_arguments, **fedavg_options)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -78,7 +90,7 @@ class WeightedUpdates(FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Take the step. Counters and normalisation statistics are averaged as in FedAvg."""
-        usable = self._usable(server_round, replies)
+        usable = self._usable(server_round, replies, self._fault)
         if not usable:
             return None, None
         contents = [reply.content for reply in usable]
@@ -97,13 +109,25 @@ class WeightedUpdates(FedAvg):
                 stepped[name] = combine(start, 1 - sum(factor for factor, _ in terms), terms)
         return stepped, self.train_metrics_aggr_fn(contents, self.weighted_by_key)
 
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        """Average the metrics, also where clients report different ones."""
+        contents = [r.content for r in self._usable(server_round, replies, self._weight_fault)]
+        return self.evaluate_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
+
     def _weight(self, content: RecordDict) -> Any:
         return metrics_of(content).get(self.weighted_by_key)
 
-    def _usable(self, server_round: int, replies: Iterable[Message]) -> list[Message]:
+    def _usable(
+        self,
+        server_round: int,
+        replies: Iterable[Message],
+        fault_of: Callable[[RecordDict], str | None],
+    ) -> list[Message]:
         usable, faults = [], []
         for reply in canonical_order(replies):
-            fault = reply.error.reason if reply.has_error() else self._fault(reply.content)
+            fault = reply.error.reason if reply.has_error() else fault_of(reply.content)
             if fault is None:
                 usable.append(reply)
             else:
@@ -115,14 +139,18 @@ class WeightedUpdates(FedAvg):
             )
         return usable
 
-    def _fault(self, content: RecordDict) -> str | None:
-        """Say why a reply cannot be used."""
-        weight, arrays = self._weight(content), content.get(self.arrayrecord_key)
+    def _weight_fault(self, content: RecordDict) -> str | None:
+        weight = self._weight(content)
         if not (isinstance(weight, int | float) and 0 < weight < math.inf):
             return f"the metric {self.weighted_by_key!r} is missing or not above 0"
+        return None
+
+    def _fault(self, content: RecordDict) -> str | None:
+        """Say why a training reply cannot be used."""
+        arrays = content.get(self.arrayrecord_key)
         if not (isinstance(arrays, ArrayRecord) and arrays):
             return f"no {self.arrayrecord_key!r} record"
-        return mismatch(arrays, self._model)
+        return self._weight_fault(content) or mismatch(arrays, self._model)
 
     def _step_factors(self, replies: Sequence[Message], shares: np.ndarray) -> np.ndarray:
         """Return the factor of each client's update, given its share of the examples."""

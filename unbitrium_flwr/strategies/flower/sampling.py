@@ -1,6 +1,7 @@
 """Client sampling that is a function of the seed and the round."""
 
 import copy
+import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -183,7 +184,14 @@ class _CohortGrid:
 
     def collect(self, configure: Callable[[Grid], Iterable[Message]]) -> list[Message]:
         """Return the messages in the cohort's order, since Flower shuffles them."""
+        logger = logging.getLogger("flwr")
+
+        def is_true(entry: logging.LogRecord) -> bool:  # Flower takes the cohort for all nodes
+            return "Sampled %s nodes (out of %s)" not in str(entry.msg)
+
         with self._undo:
+            logger.addFilter(is_true)
+            self._undo.callback(logger.removeFilter, is_true)
             messages = list(configure(cast(Grid, self)))
         places = {node: place for place, node in enumerate(self._cohort or ())}
         return sorted(messages, key=lambda m: places.get(m.metadata.dst_node_id, len(places)))
