@@ -43,10 +43,11 @@ def test_a_run_repeats_exactly_on_other_workers_and_after_failures(tmp_path, set
     with pytest.raises(RuntimeError, match="power cut"):
         run_app(tmp_path / "broken", nodes=1, fail_after=2, **settings)
     (rounds_file,) = (tmp_path / "broken").glob("runs/*/rounds.jsonl")
+    stored = rounds_file.read_text().count("\n")
     with rounds_file.open("a") as file:  # a row without its checkpoint, and half of another
-        file.write('{"round": 99}\n{"round": 100, "accu')
+        file.write(f'{{"round": {stored}}}\n{{"round": {stored + 1}, "accu')
     assert results(run_app(tmp_path / "broken", nodes=3, **settings)) == results(whole)
-    assert not [*rounds_file.parent.glob("checkpoint*"), *rounds_file.parent.glob("client-states")]
+    assert not (tmp_path / "broken" / "damaged").exists()
 
 
 def test_a_users_model_with_dropout_repeats_and_its_buffers_are_no_drift(tmp_path):
@@ -58,7 +59,7 @@ def test_a_users_model_with_dropout_repeats_and_its_buffers_are_no_drift(tmp_pat
     assert load_file(one.model_file)["2.num_batches_tracked"].dtype == np.int64
 
     (tmp_path / "dropout_model.py").write_text(DROPOUT_MODEL.replace("Dropout()", "Dropout(0.1)"))
-    with pytest.raises(ValueError, match="model's file changed"):
+    with pytest.raises(ValueError, match="code of the model changed"):
         run_app(tmp_path / "1", lr=1e-4, **settings)
 
 

@@ -38,8 +38,7 @@ def test_adding_seeds_and_arms_runs_only_what_is_new(tmp_path):
     ("change", "message"),
     [
         ({"lr": 0.5}, "lr was 0.1, now 0.5"),
-        ({"num-server-rounds": 3}, "num-server-rounds was 2, now 3"),
-        ({"seeds": [1]}, "which this config lacks"),
+        ({"num-server-rounds": 1}, "num-server-rounds was 2, now 1"),
         ({"arms": [{"name": "FedAvg", "strategy": "fednova"}]}, "strategy was 'fedavg'"),
     ],
 )

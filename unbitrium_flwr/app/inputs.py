@@ -1,20 +1,25 @@
 """Load and check what each planned run is given, before any of them starts."""
 
-import hashlib
-import importlib.machinery
-import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from unbitrium_flwr.app.clients import Clients, split_among_clients
 from unbitrium_flwr.app.job import decode_data
 from unbitrium_flwr.app.settings import Host, RunSettings
-from unbitrium_flwr.results.manifest import Manifest
+from unbitrium_flwr.app.user_code import code_fingerprints
 from unbitrium_flwr.results.store import RunStore
-from unbitrium_flwr.training.data.cache import open_shared, share
+from unbitrium_flwr.training.data.cache import is_shared, open_shared, share
 from unbitrium_flwr.training.data.sources import is_generated
 
+_READING_SETTINGS = {
+    "task",
+    "pixels",
+    "label_column",
+    "client_column",
+    "split_column",
+    "ignore_columns",
+}
 _SPLIT_SETTINGS = {
     "seed",
     "num_clients",
@@ -60,16 +65,16 @@ class RunInputs:
 class InputLoader:
     """Decodes each data set once, and makes each partition once, for all arms."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, decoded: Mapping[str, str] | None = None) -> None:
+        """`decoded` is an earlier loader's `data_fingerprints`, from this launch."""
         self._host = host
-        self.data_fingerprints: dict[str, str] = {}
+        self.data_fingerprints = {k: v for k, v in (decoded or {}).items() if is_shared(v)}
         self._partitions: dict[tuple[str, str], tuple[Clients, str]] = {}
+        self._code: dict[str, dict[str, str]] = {}
 
     def load(self, settings: RunSettings) -> RunInputs:
         """Return a run's inputs."""
-        source = settings.dataset
-        if is_generated(source):
-            source += f", seed {settings.seed}, {settings.num_clients or 'default'} clients"
+        source = _data_source(settings)
         if source not in self.data_fingerprints:
             self.data_fingerprints[source] = share(decode_data(settings, self._host))
         data = self.data_fingerprints[source]
@@ -79,37 +84,16 @@ class InputLoader:
             clients = split_among_clients(open_shared(data), settings)
             self._partitions[key] = clients, clients.fingerprint()
         clients, partition = self._partitions[key]
-        code = _code_fingerprints(settings, self._host.code_dir)
-        return RunInputs({"data": data, "partition": partition, **code}, clients)
+
+        if (paths := repr(settings.import_paths())) not in self._code:
+            self._code[paths] = code_fingerprints(settings.import_paths(), self._host.code_dir)
+        return RunInputs({"data": data, "partition": partition, **self._code[paths]}, clients)
 
 
-def check_stored_inputs(manifest: Manifest, out: Path) -> None:
-    """Refuse to go on if a stored run came from other data, clients or code than today's."""
-    loader = InputLoader(Host.parse(manifest.host))
-    for run in manifest.runs:
-        if (store := run.store(out)).has_results():
-            store.check_inputs(loader.load(RunSettings.parse_stored(run.settings)).fingerprints)
-
-
-def _code_fingerprints(settings: RunSettings, code_dir: str) -> dict[str, str]:
-    """Hash the files of a user's model and controller, without importing them."""
-    paths = {"model's file": settings.model, "controller's file": settings.controller}
-    return {
-        what: hashlib.sha256(source_file(path, code_dir).read_bytes()).hexdigest()
-        for what, path in paths.items()
-        if ":" in path
-    }
-
-
-def source_file(import_path: str, code_dir: str) -> Path:
-    """Return the file behind `module:name`."""
-    places: list[str] | None = [code_dir, *sys.path]
-    spec = None
-    for part in import_path.partition(":")[0].split("."):
-        spec = importlib.machinery.PathFinder.find_spec(part, places or [])
-        places = list(spec.submodule_search_locations or []) if spec else None
-    if spec is None or spec.origin is None:
-        raise ValueError(
-            f"cannot find the module of {import_path!r} in {Path(code_dir).absolute()}"
-        )
-    return Path(spec.origin)
+def _data_source(settings: RunSettings) -> str:
+    """Name the data set, with all that decides how it is read."""
+    parts = [settings.dataset]
+    if is_generated(settings.dataset):
+        parts += [f"seed {settings.seed}", f"{settings.num_clients or 'default'} clients"]
+    reading = settings.model_dump(include=_READING_SETTINGS, exclude_defaults=True)
+    return ", ".join([*parts, *(f"{key} {value}" for key, value in reading.items())])

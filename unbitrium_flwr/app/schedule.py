@@ -16,6 +16,7 @@ from unbitrium_flwr.app.transport.dispatcher import Capacity, Dispatcher
 from unbitrium_flwr.app.transport.hosting import HostedClients
 from unbitrium_flwr.results.launches import describe_launch
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
+from unbitrium_flwr.results.tuning import due_runs
 
 # Runs in flight hide Flower's polling and each other's aggregation.
 MAX_RUNS_IN_FLIGHT = 24
@@ -28,16 +29,12 @@ class Schedule:
     def __init__(self, manifest: Manifest, out: Path) -> None:
         self._manifest, self._out = manifest, out
         self._host = Host.parse(manifest.host)
-        self._loader = InputLoader(self._host)
-        self._pending: list[tuple[PlannedRun, RunInputs]] = []
+        self._loader = InputLoader(self._host, manifest.data)
+        self._inputs: dict[str, RunInputs] = {}
         for planned in manifest.runs:
-            inputs, store = (
-                self._loader.load(RunSettings.parse_stored(planned.settings)),
-                planned.store(out),
-            )
-            store.check_inputs(inputs.fingerprints)
-            if not store.is_finished():
-                self._pending.append((planned, inputs))
+            inputs = self._loader.load(RunSettings.parse_stored(planned.settings))
+            planned.store(out).check_inputs(inputs.fingerprints)
+            self._inputs[planned.folder_name] = inputs
         self._active: list[HostedClients] = []
         self._bytes_in_flight = 0
         self._changed = threading.Condition()
@@ -58,11 +55,12 @@ class Schedule:
                 failures.append(error)
                 dispatcher.cancel()
 
-        with ThreadPoolExecutor(max(MAX_RUNS_IN_FLIGHT, 2 * capacity.workers)) as threads:
-            for planned, inputs in self._pending:
-                threads.submit(attempt, planned, inputs)
-        if failures:
-            raise failures[0]
+        while due := due_runs(self._manifest, self._out):  # Trials first, then the winners.
+            with ThreadPoolExecutor(max(MAX_RUNS_IN_FLIGHT, 2 * capacity.workers)) as threads:
+                for planned in due:
+                    threads.submit(attempt, planned, self._inputs[planned.folder_name])
+            if failures:
+                raise failures[0]
 
     def _execute_one(
         self,
@@ -119,6 +117,5 @@ class Schedule:
         with self._changed:
             if not self._launch_recorded:
                 launch = describe_launch(workers, device, self._loader.data_fingerprints)
-                self._manifest.launches.append(launch)
-                self._manifest.write(self._out)
+                self._manifest.record_launch(launch, self._out)
                 self._launch_recorded = True

@@ -69,7 +69,8 @@ def _run_one(grid: Grid, config: Mapping[str, Any], out: Path) -> None:
         run = PlannedRun(arm=settings.strategy, settings=settings.model_dump())
         title = f"{settings.strategy} on {settings.dataset}"
         manifest = Manifest(title=title, baseline=run.arm, host=host.model_dump(), runs=[run])
-        prepare_folder(manifest, out)
+        for note in prepare_folder(manifest, out):
+            logger.warning("%s", note)
         schedule = Schedule(manifest, out)
         clients = settings.num_clients or "the data's own"
         logger.info("%s: %s clients on %d SuperNodes", title, clients, capacity.nodes)

@@ -240,8 +240,8 @@ class RunSettings(Table):
         defaults = {name: type(self).model_fields[name].default for name in plain}
         return self.model_copy(update={**defaults, "drop_stragglers": False, "reference": kind})
 
-    def idle_keys(self) -> dict[str, str]:
-        """Return the keys that are set but would have no effect, each with what it needs."""
+    def unused_keys(self) -> dict[str, str]:
+        """Return the keys that have no effect whatever their value, each with what it needs."""
         needs: dict[str, str] = {}
         if self.strategy != "fedprox":
             needs["proximal_mu"] = 'strategy = "fedprox"'
@@ -249,12 +249,12 @@ class RunSettings(Table):
             needs |= dict.fromkeys(_MODM_ONLY, 'partitioner = "modm"')
         if self.split not in FLOWER_PARTITIONERS:
             needs["partitioner_options"] = "one of Flower's partitioners"
-        fields = type(self).model_fields
-        return {
-            str(fields[name].alias): need
-            for name, need in needs.items()
-            if getattr(self, name) != fields[name].default
-        }
+        return {name.replace("_", "-"): need for name, need in needs.items()}
+
+    def idle_keys(self) -> dict[str, str]:
+        """Return those of the `unused_keys` that are set."""
+        chosen = self.model_dump(exclude_defaults=True)
+        return {key: need for key, need in self.unused_keys().items() if key in chosen}
 
     def refuse_idle_keys(self) -> None:
         """Raise if a setting would have no effect."""

@@ -1,8 +1,10 @@
 """Write files so that a crash or a full disk leaves the old content or the new, never a mix."""
 
+import base64
 import json
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from typing import Any
 import safetensors
 import safetensors.numpy
 from filelock import FileLock, Timeout
-from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from unbitrium_flwr.metrics import npy
 
@@ -50,17 +52,19 @@ def read_json(path: Path) -> Any:
 
 
 def write_records(path: Path, records: RecordDict) -> None:
-    """Store ArrayRecords and ConfigRecords as one safetensors file."""
-    layout = {
+    """Store records of every kind as one safetensors file."""
+    layout: dict[str, Any] = {
         "arrays": {key: list(record) for key, record in records.array_records.items()},
         "configs": {key: dict(record) for key, record in records.config_records.items()},
+        "metrics": {key: dict(record) for key, record in records.metric_records.items()},
     }
     tensors = {
         f"{key}/{name}": npy.view(array.data)
         for key, record in records.array_records.items()
         for name, array in record.items()
     }
-    write_tensors(path, tensors, {"layout": json.dumps(layout)})
+    layout["crc32"] = _tensors_checksum(tensors.values())
+    write_tensors(path, tensors, {"layout": json.dumps(layout, default=_bytes_as_json)})
 
 
 def write_tensors(
@@ -72,19 +76,68 @@ def write_tensors(
     replace_file(path, safetensors.numpy.save(ordered, metadata))
 
 
+def read_tensors(path: Path) -> dict[str, Any]:
+    """Read a safetensors file. An error names it."""
+    with _opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
 def read_records(path: Path) -> RecordDict:
     """Read what `write_records` stored, with the arrays in their order."""
+    with _opened(path) as file:
+        layout = json.loads(file.metadata()["layout"])
+        arrays = {
+            key: {name: file.get_tensor(f"{key}/{name}") for name in names}
+            for key, names in layout["arrays"].items()
+        }
+    checksum = _tensors_checksum(t for tensors in arrays.values() for t in tensors.values())
+    if layout.get("crc32", checksum) != checksum:
+        raise ValueError(f"{path} is damaged: it differs from what was written")
     records = RecordDict()
+    for key, tensors in arrays.items():
+        records[key] = ArrayRecord({name: Array(tensor) for name, tensor in tensors.items()})
+    for key, values in layout["configs"].items():
+        records[key] = ConfigRecord({name: _with_bytes(value) for name, value in values.items()})
+    for key, values in layout.get("metrics", {}).items():
+        records[key] = MetricRecord(values)
+    return records
+
+
+def _bytes_as_json(value: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(value).decode()}
+
+
+def _with_bytes(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_bytes, value))
+    return base64.b64decode(value["base64"]) if isinstance(value, dict) else value
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    path.stat()  # safetensors' own error for a missing file has no `filename`.
     try:
         with safetensors.safe_open(path, "numpy") as file:
-            layout = json.loads(file.metadata()["layout"])
-            for key, names in layout["arrays"].items():
-                records[key] = ArrayRecord({n: Array(file.get_tensor(f"{key}/{n}")) for n in names})
+            yield file
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
-    for key, values in layout["configs"].items():
-        records[key] = ConfigRecord(values)
-    return records
+
+
+def _tensors_checksum(tensors: Iterable[Any]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.ravel(), checksum)
+    return checksum
+
+
+def file_checksum(path: Path) -> int:
+    """Return the CRC-32 of a file."""
+    return zlib.crc32(path.read_bytes())
+
+
+def json_checksum(value: Any) -> int:
+    """Return a CRC-32 that other line ends or spacing in the value's file do not change."""
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
 @contextmanager

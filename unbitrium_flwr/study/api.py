@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from unbitrium_flwr.app.folder import prepare_folder
 from unbitrium_flwr.results.files import exclusive
-from unbitrium_flwr.results.manifest import WRITER_LOCK
-from unbitrium_flwr.study.config import read_study
+from unbitrium_flwr.results.manifest import MANIFEST_FILE, WRITER_LOCK
+from unbitrium_flwr.study.config import own_code_afresh, read_study
 from unbitrium_flwr.study.launch import Engine, launched
 from unbitrium_flwr.study.progress import StudyProgress
 
@@ -58,15 +58,17 @@ def run_study(
     pandas.DataFrame
         The content of `rounds.csv`: a row for each round of each run.
     """
-    manifest = read_study(config, data_dir)
-    engine = Engine(workers, ray_address, superlink, federation_config)
     out = Path(out).expanduser().absolute()
+    manifest = read_study(config, data_dir, resuming=(out / MANIFEST_FILE).exists())
+    engine = Engine(workers, ray_address, superlink, federation_config)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out / _STUDY_LOCK, patience=0):
         # A killed study's ServerApp needs a moment to be ended.
-        with exclusive(out / WRITER_LOCK, patience=5):
-            prepare_folder(manifest, out)
+        with exclusive(out / WRITER_LOCK, patience=5), own_code_afresh(manifest):
+            notes = prepare_folder(manifest, out)
         progress = StudyProgress(manifest, out, show_rounds=show_rounds, quiet=quiet)
+        for note in notes:
+            progress.say(note)
         if not progress.all_finished():
             with progress, launched(out, engine) as processes:
                 import_module("unbitrium_flwr.report.page")  # while Flower starts

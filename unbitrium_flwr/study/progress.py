@@ -15,7 +15,8 @@ from rich.progress import (
 )
 
 from unbitrium_flwr.app.logs import describe_round
-from unbitrium_flwr.results.manifest import Manifest
+from unbitrium_flwr.results.manifest import Manifest, PlannedRun
+from unbitrium_flwr.results.tuning import choose, count_runs, needed_runs
 
 _WATCHED_RUNS = 256  # Runs start in order, so the later ones have nothing to show yet.
 _SECONDS_BETWEEN_PLAIN_LINES = 15
@@ -25,12 +26,11 @@ class StudyProgress:
     """A bar on a terminal, and an occasional line elsewhere."""
 
     def __init__(self, manifest: Manifest, out: Path, *, show_rounds: bool, quiet: bool) -> None:
-        stores = [(run, run.store(out)) for run in manifest.runs]
-        self._open = [(run, store) for run, store in stores if not store.is_finished()]
-        self._rows_seen = {
-            s.folder: len(s.rounds()) if s.has_results() else 0 for _, s in self._open
-        }
-        self._runs, self._show_rounds = len(stores), show_rounds
+        self._manifest, self._out, self._show_rounds = manifest, out, show_rounds
+        self._runs, rounds = count_runs(manifest)
+        self._open: list[PlannedRun] = []
+        self._rounds_seen: dict[str, int] = {}
+        self._ended = 0
         self._lines = Console(
             quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
@@ -45,11 +45,8 @@ class StudyProgress:
             speed_estimate_period=300,
             disable=not (self._lines.is_terminal or self._lines.is_jupyter),
         )
-        self._task = self._bar.add_task(
-            "Starting Flower",
-            total=sum(run.settings["num-server-rounds"] for run, _ in self._open),
-            completed=sum(max(seen - 1, 0) for seen in self._rows_seen.values()),
-        )
+        self._stored_before = {run.folder_name: self._stored_rounds(run) for run in manifest.runs}
+        self._task = self._bar.add_task("Starting Flower", total=rounds)
         self._last_plain_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -60,29 +57,60 @@ class StudyProgress:
         if not self._bar.disable:
             self._bar.stop()
 
+    def say(self, text: str) -> None:
+        """Print a line above the bar."""
+        self._lines.print(text)
+
     def all_finished(self) -> bool:
         """Take note of new rounds, and say whether every run has ended."""
-        advance = 0
-        for run, store in self._open[:_WATCHED_RUNS]:
-            finished = store.is_finished()
-            rows = store.rounds(start=self._rows_seen[store.folder])
-            self._rows_seen[store.folder] += len(rows)
-            for row in (row for row in rows if row["round"]):
-                advance += 1
-                if self._show_rounds:
-                    self._lines.print(f"[{run.label}] {describe_round(row)}")
-            if finished:
-                self._open.remove((run, store))
-                outcome = store.outcome()
-                advance += run.settings["num-server-rounds"] - outcome["rounds"]
-                if outcome["reason"]:
-                    self._lines.print(f"[{run.label}] stopped early: {outcome['reason']}")
-        if advance:
+        watched = self._open[:_WATCHED_RUNS]
+        if advance := sum(map(self._follow, watched)):
             self._show(advance)
+        if not self._open:
+            self._open_due_runs()
         return not self._open
 
+    def _stored_rounds(self, run: PlannedRun) -> int | None:
+        """Return None for a run that is done already."""
+        store = run.store(self._out)
+        if run.is_done(self._out):
+            return None
+        return store.rounds()[-1]["round"] if store.has_results() else 0
+
+    def _open_due_runs(self) -> None:
+        """Under tuning, more runs become due when the winners are known."""
+        stored_rounds = 0
+        for run in needed_runs(self._manifest, choose(self._manifest, self._out)):
+            if (name := run.folder_name) not in self._rounds_seen:
+                before = self._stored_before[name]
+                self._rounds_seen[name] = (run.rounds or 0) if before is None else before
+                stored_rounds += self._rounds_seen[name]
+                if before is None:
+                    self._ended += 1
+                else:
+                    self._open.append(run)
+        # Not `advance`: rounds from earlier launches say nothing about the speed.
+        self._bar.tasks[0].completed += stored_rounds
+
+    def _follow(self, run: PlannedRun) -> int:
+        """Return by how many rounds the run has advanced."""
+        store, seen = run.store(self._out), self._rounds_seen[run.folder_name]
+        done, reached = run.is_done(self._out), seen
+        for row in store.rounds(start=seen + 1):
+            reached = row["round"]
+            if self._show_rounds:
+                self.say(f"[{run.label}] {describe_round(row)}")
+        if done:
+            self._open.remove(run)
+            self._ended += 1
+            reached = run.rounds or 0
+            if reason := store.outcome()["reason"]:
+                self.say(f"[{run.label}] stopped early: {reason}")
+        self._rounds_seen[run.folder_name] = reached
+        return reached - seen
+
     def _show(self, advance: int) -> None:
-        done = f"{self._runs - len(self._open)}/{self._runs} runs"
+        done = f"{self._ended}/{self._runs} runs"
         self._bar.update(self._task, advance=advance, description=done, refresh=True)
         task, now = self._bar.tasks[0], time.monotonic()
         if self._bar.disable and now - self._last_plain_line > _SECONDS_BETWEEN_PLAIN_LINES:
