@@ -1,5 +1,6 @@
 import gzip
 import hashlib
+import socket
 import struct
 import threading
 from functools import partial
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from unbitrium_flwr.training.data import Dataset, benchmark_files, load_dataset
+from unbitrium_flwr.training.data import Dataset, load_dataset
 from unbitrium_flwr.training.data.cache import open_shared, share
+from unbitrium_flwr.training.data.sources import benchmark_files
 
 RNG = np.random.default_rng(0)
 PIXELS = RNG.integers(256, size=(6, 28, 28), dtype=np.uint8)
@@ -66,8 +68,16 @@ def test_missing_files_are_downloaded_by_torchvision(tmp_path, served, monkeypat
     with pytest.raises(RuntimeError, match="set data-dir"):
         benchmark_files.download_and_read("mnist", tmp_path / "downloads")
     monkeypatch.setattr(MNIST, "mirrors", [f"{served}/mirror/"])
-    data = benchmark_files.download_and_read("mnist", tmp_path / "downloads")
-    assert np.array_equal(data.test_inputs[:, 0], PIXELS)
+    last = mirror / sums[-1][0]
+    whole = last.read_bytes()
+    last.write_bytes(whole[:20])
+    with pytest.raises(RuntimeError, match="could not download"):
+        benchmark_files.download_and_read("mnist", tmp_path / "downloads")
+    last.write_bytes(whole)
+    for _ in ("after a download that was cut short", "after damage to the cache"):
+        data = benchmark_files.download_and_read("mnist", tmp_path / "downloads")
+        assert np.array_equal(data.test_inputs[:, 0], PIXELS)
+        (tmp_path / "downloads/MNIST/raw/t10k-images-idx3-ubyte").write_bytes(b"cut")
 
 
 def test_missing_and_damaged_files_are_named(tmp_path):
@@ -133,6 +143,54 @@ def test_a_hugging_face_image_folder(tmp_path, splits):
     assert data.class_names == ["cat", "dog"]
     assert np.array_equal(data.test_inputs[:, 0], PIXELS[held_out])
     assert data.test_labels.tolist() == [int(index >= 2) for index in held_out]
+
+
+def test_16_bit_images_keep_their_values_and_a_folder_is_read_in_silence(tmp_path, monkeypatch):
+    import datasets
+
+    deep = RNG.integers(300, 4000, size=(6, 8, 8), dtype=np.uint16)
+    for split in ("train", "test"):
+        for index, image in enumerate(deep):
+            folder = tmp_path / "scans" / split / ("left" if index < 2 else "right")
+            folder.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(folder / f"{index}.png")
+    asked = []
+
+    def refuse(address, *_, **__):
+        asked.append(address)
+        raise OSError
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    data = load_dataset("hf:scans", str(tmp_path))
+    np.testing.assert_allclose(data.test_inputs[:, 0], deep / deep.max(), rtol=1e-6)
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("inputs", "pixels", "stay_bytes"),
+    [
+        ("np.eye(4)", "auto", False),
+        ("np.eye(4)", "uint8", True),
+        ("np.arange(16).reshape(4, 4) * 16", "auto", True),
+        ("np.arange(64).reshape(4, 1, 4, 4)", "auto", True),
+        ("np.arange(64).reshape(4, 1, 4, 4)", "none", False),
+    ],
+)
+def test_only_pixels_stay_bytes_to_be_scaled(tmp_path, inputs, pixels, stay_bytes):
+    split = f"({inputs}).astype(np.uint8), np.arange(4)"
+    module = f"bytes_{tmp_path.name[-1]}"
+    code = f"import numpy as np\ndef load(folder):\n    return [({split})] * 2\n"
+    (tmp_path / f"{module}.py").write_text(code)
+    data = load_dataset(f"{module}:load", code_dir=str(tmp_path), pixels=pixels)
+    assert data.train_inputs.dtype == (np.uint8 if stay_bytes else np.float32)
+    assert np.array_equal(data.train_inputs, eval(inputs))
+
+
+def test_a_row_without_a_client_is_refused():
+    split = np.zeros((3, 2)), [0, 1, 0]
+    with pytest.raises(ValueError, match="1 training rows have no client id"):
+        Dataset.of(split, split, train_clients=[1.0, np.nan, 2.0])
 
 
 def test_synthetic_data_follow_the_papers_recipe():

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from unbitrium_flwr.cli.outputs import check_output
+from unbitrium_flwr.cli.arguments import check_output, column_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,9 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dataset",
         default="digits",
-        help="digits (default), mnist, fashion-mnist, cifar10 or hf:NAME_OR_FOLDER",
+        help="digits (default), mnist, fashion-mnist, cifar10, hf:NAME_OR_FOLDER, or a table",
     )
     add("--data-dir", metavar="DIR", help="folder that holds the data set, or gets its download")
+    add("--label-column", default="", metavar="NAME", help="of a table (default: label)")
+    add("--ignore-columns", type=column_names, default=[], metavar="A,B", help="of a table")
     add(
         "--mixture",
         default="bimodal",
@@ -55,9 +57,16 @@ def run(arguments: argparse.Namespace) -> None:
     check_output(arguments.plot, (".png", ".svg", ".pdf"), arguments.mixture)
     if arguments.save:
         check_output(arguments.save, (".npz",), arguments.mixture)
-    data = load_dataset(arguments.dataset, arguments.data_dir)
+    data = load_dataset(
+        arguments.dataset,
+        arguments.data_dir,
+        targets="auto",
+        label_column=arguments.label_column,
+        ignore_columns=arguments.ignore_columns,
+    )
+    labels, names = data.strata.train, data.strata.names
     modm = MoDMSampler.from_mixture(
-        parse_mixture(arguments.mixture, len(data.class_names), data.class_names),
+        parse_mixture(arguments.mixture, len(names), names),
         arguments.clients,
         arguments.seed,
         sizes=_read_sizes(arguments.sizes),
@@ -65,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         use_all_rows=arguments.use_all_rows,
         replace=arguments.replace,
     )
-    modm.partition(data.train_labels, data.class_names)
+    modm.partition(labels, names)
     print(modm.diagnostics)
     plot_clusters(modm.counts, modm.assignments, modm.class_names).savefig(arguments.plot, dpi=150)
     print(f"Wrote {arguments.plot}")

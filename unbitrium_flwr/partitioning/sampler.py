@@ -2,47 +2,36 @@
 
 import copy
 import dataclasses
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from unbitrium_flwr.partitioning.allocation.diagnostics import Diagnostics
-from unbitrium_flwr.partitioning.allocation.draws import Assignment, draw_components, draw_shares
-from unbitrium_flwr.partitioning.allocation.max_flow import Groups, Ints
+from unbitrium_flwr.partitioning.allocation.draws import Assignment
+from unbitrium_flwr.partitioning.allocation.max_flow import Ints
 from unbitrium_flwr.partitioning.allocation.partition import (
-    NOTABLE_SHIFT,
     Partition,
-    Rules,
-    share_out,
 )
+from unbitrium_flwr.partitioning.allocation.request import Request
 from unbitrium_flwr.partitioning.allocation.sizes import (
     LogNormalSizes,
-    SizeWish,
-    check_sizes,
-    draw_wish,
 )
 from unbitrium_flwr.partitioning.allocation.storage import (
     SavedPartition,
     read_partition,
     write_partition,
 )
-from unbitrium_flwr.partitioning.checks import listing, suggestion, whole_number
+from unbitrium_flwr.partitioning.checks import whole_number
 from unbitrium_flwr.partitioning.labels import Labels, encode_labels
 from unbitrium_flwr.partitioning.mixture import Mixture
 from unbitrium_flwr.partitioning.privacy import randomized_response
 
 if TYPE_CHECKING:
     from unbitrium_flwr.partitioning.fitting import Fit
-
-MAX_CLIENTS = 10_000_000
-MAX_CELLS = 500_000_000
-
-_LOG = logging.getLogger(__name__)
 
 
 class MoDMSampler:
@@ -130,32 +119,22 @@ class MoDMSampler:
                 f"num_components is {num_components}, but there are "
                 f"{len(self.mixture.weights)} mixture weights."
             )
-        self.num_clients = whole_number("num_clients", num_clients, 1)
-        if num_clients > MAX_CLIENTS:
-            raise ValueError(f"num_clients is {num_clients:,}; the limit is {MAX_CLIENTS:,}.")
-        if assignment not in get_args(Assignment):
-            hint = suggestion(str(assignment), get_args(Assignment))
-            raise ValueError(f"Unknown assignment {assignment!r}. {hint}")
-        if use_all_rows not in (True, False, "auto"):
-            raise ValueError(f"use_all_rows must be True, False or 'auto', not {use_all_rows!r}.")
-        if use_all_rows and use_all_rows != "auto" and replace:
-            raise ValueError("use_all_rows and replace exclude each other. Turn one off.")
-        if not 0 <= rare_below <= 1:
-            raise ValueError(f"rare_below must be from 0 to 1, not {rare_below!r}.")
-        self.seed = whole_number("seed", seed, 0)
+        self._request = Request.of(
+            self.mixture.weights,
+            num_clients,
+            seed,
+            sizes=sizes,
+            min_size=min_size,
+            use_all_rows=use_all_rows,
+            replace=replace,
+            assignment=assignment,
+            multinomial=multinomial,
+            rare_below=rare_below,
+        )
+        self.num_clients, self.seed = int(num_clients), int(seed)
+        self.assignments = self._request.assignments
         self.partition_by = partition_by
         self.fit_report: Fit | None = None
-        self.assignments = draw_components(self.mixture.weights, num_clients, assignment, self.seed)
-        min_size = whole_number("min_size", min_size, 1)
-        size_rule = check_sizes(sizes, num_clients, num_components, min_size)
-        self._wish = draw_wish(size_rule, self.assignments, num_components, min_size, self.seed)
-        if use_all_rows != "auto":
-            use_all_rows = bool(use_all_rows)
-        elif replace or np.isfinite(self._wish.top):
-            use_all_rows = False
-        self._rules = Rules(
-            self.seed, use_all_rows, bool(replace), bool(multinomial), float(rare_below)
-        )
         self._drop_unlabelled = bool(drop_unlabelled)
         self._source: MoDMSampler | SavedPartition | None = None
         self._latest: Partition | None = None
@@ -237,7 +216,7 @@ class MoDMSampler:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the latest partition, with a fingerprint of its labels, as an .npz archive."""
-        options = dataclasses.asdict(self._rules) | {
+        options = dataclasses.asdict(self._request.rules) | {
             "num_clients": self.num_clients,
             "drop_unlabelled": self._drop_unlabelled,
             "partition_by": self.partition_by,
@@ -263,7 +242,6 @@ class MoDMSampler:
         """Return a partitioner for a test split, which gives clients their training shares."""
         twin = copy.copy(self)
         twin._source, twin._latest = self, None
-        twin._rules = dataclasses.replace(self._rules, use_all_rows=False, multinomial=False)
         return twin
 
     def hold_out(self, client: int, fraction: float = 0.2) -> tuple[Ints, Ints]:
@@ -326,47 +304,7 @@ class MoDMSampler:
             raise ValueError("No row has a label.")
         if isinstance(self._source, SavedPartition):
             return self._source.attach(labels)
+        request = dataclasses.replace(self._request, assignments=self.assignments)
         if self._source is not None:
-            training = self._source._result()
-            labels = labels.in_order_of(training.labels.names)
-            shares, alphas = training.shares(), self._alphas_for(labels)
-            sizes = training.counts.sum(axis=1, dtype=np.float64)
-            wish = SizeWish(np.ones(self.num_clients, np.int64), sizes)
-        else:
-            alphas, wish = self._alphas_for(labels), self._wish
-            shares = draw_shares(alphas, self.assignments, self.seed)
-        groups = Groups.from_alphas(alphas, self.assignments)
-        partition = share_out(labels, shares, wish, groups, self._rules)
-        self._warn_of_moved_rows(partition.moved_rows / len(partition.rows))
-        return partition
-
-    def _warn_of_moved_rows(self, moved: float) -> None:
-        """Warn unless the move was asked for, or is only the chance excess of a preset's draws."""
-        all_rows = self._rules.use_all_rows
-        if moved <= NOTABLE_SHIFT or all_rows is True or (all_rows and self.mixture.recipe):
-            return
-        _LOG.warning(
-            "Some classes ran out, so %.0f%% of the clients' rows are of another class than the "
-            "mixture drew. %s",
-            100 * moved,
-            "use-all-rows = false keeps the drawn shares, on fewer rows."
-            if all_rows
-            else "The diagnostics name them; replace=True keeps the drawn shares.",
-        )
-
-    def _alphas_for(self, labels: Labels) -> NDArray[np.float64]:
-        """Return the alphas in the labels' class order, with 0 for a class that has no row."""
-        if self.num_clients * len(labels.names) > MAX_CELLS:
-            raise ValueError(
-                f"{self.num_clients:,} clients x {len(labels.names):,} classes is over the limit "
-                f"of {MAX_CELLS:,}. Check that the labels are classes, or lower num_clients."
-            )
-        mixture = self.mixture.for_classes(labels.names).for_supply(labels.supply)
-        alphas = mixture.alphas * (labels.supply > 0)
-        starved = np.flatnonzero(~alphas.any(axis=1) & (self.mixture.weights > 0))
-        if starved.size:
-            raise ValueError(
-                f"The data has no row of any class that component {listing(starved)} allows. "
-                "Raise its alpha for another class, or set its weight to 0."
-            )
-        return alphas
+            return request.like(self._source._result(), self.mixture, labels)
+        return request.draw(self.mixture, labels)

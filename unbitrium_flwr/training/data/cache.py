@@ -37,6 +37,7 @@ def share(dataset: Dataset) -> str:
         "arrays": list(arrays),
         "class-names": dataset.class_names,
         "client-names": dataset.client_names,
+        "feature-names": dataset.feature_names,
     }
     text = json.dumps(about)
     if entry.is_dir() and (entry / _ABOUT_FILE).read_text() == text:
@@ -45,7 +46,7 @@ def share(dataset: Dataset) -> str:
     staging = Path(tempfile.mkdtemp(dir=entry.parent))
     try:
         (staging / _ABOUT_FILE).write_text(text)
-        if entry.is_dir():  # Clients were renamed, which changes no result and no fingerprint.
+        if entry.is_dir():  # Clients or columns were renamed, which changes no fingerprint.
             (staging / _ABOUT_FILE).replace(entry / _ABOUT_FILE)
             open_shared.cache_clear()
             return fingerprint
@@ -70,4 +71,5 @@ def open_shared(fingerprint: str) -> Dataset:
         array = np.asarray(np.load(entry / f"{number}.npy", mmap_mode="r"))
         field, in_dict, key = name.partition(".")
         fields[field] = fields.get(field, {}) | {key: array} if in_dict else array
-    return Dataset(class_names=about["class-names"], client_names=about["client-names"], **fields)
+    names = {key.replace("-", "_"): value for key, value in about.items() if key != "arrays"}
+    return Dataset(**names, **fields)

@@ -36,6 +36,8 @@ class Dataset:
         Empty unless the labels are classes.
     train_clients, test_clients
         Each row's client, as a position in `client_names`, where the data come with clients.
+    feature_names
+        What each input stands for, where the data come from a table.
     """
 
     train_inputs: Inputs
@@ -46,6 +48,7 @@ class Dataset:
     train_clients: NDArray[np.int64] | None = None
     test_clients: NDArray[np.int64] | None = None
     client_names: list[str] | None = None
+    feature_names: list[str] | None = None
 
     @classmethod
     def of(

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from unbitrium_flwr.training.data import benchmark_files
 from unbitrium_flwr.training.data.cache import cache_folder
 from unbitrium_flwr.training.data.dataset import Dataset, Targets
 from unbitrium_flwr.training.data.pixels import Pixels, keep_only_pixels_as_bytes
-from unbitrium_flwr.training.data.synthetic import generate_synthetic, parse_synthetic
+from unbitrium_flwr.training.data.sources import benchmark_files
+from unbitrium_flwr.training.data.sources.synthetic import generate_synthetic, parse_synthetic
 from unbitrium_flwr.training.imports import import_function
 
 _NAMED = ("digits", *benchmark_files.BENCHMARKS)
@@ -24,12 +24,13 @@ def check_dataset_name(name: str) -> str:
         name = name.lower()
     if name.partition(":")[0] == "synthetic":
         parse_synthetic(name)
-    elif name not in _NAMED and ":" not in name:
+    elif name not in _NAMED and ":" not in name and not is_table(name):
         close = difflib.get_close_matches(name.lower(), _NAMED, n=1)
         raise ValueError(
             f"unknown data set {name!r}. "
             + (f"Did you mean {close[0]!r}? " if close else "")
-            + f"Choose {', '.join(_NAMED)}, synthetic:ALPHA,BETA, hf:NAME or MODULE:FUNCTION"
+            + f"Choose {', '.join(_NAMED)}, synthetic:ALPHA,BETA, hf:NAME, MODULE:FUNCTION, "
+            "or a file that ends in .csv, .tsv or .parquet"
         )
     return name
 
@@ -69,11 +70,12 @@ def load_dataset(
     ----------
     name
         "digits", "mnist", "fashion-mnist", "cifar10", "synthetic:ALPHA,BETA", "synthetic:iid",
-        "hf:NAME_OR_FOLDER[#LABEL_COLUMN]", or "MODULE:FUNCTION" for a function of `data_dir`.
+        "hf:NAME_OR_FOLDER[#LABEL_COLUMN]", the path of a CSV or Parquet file, or
+        "MODULE:FUNCTION" for a function of `data_dir`.
     data_dir
         A folder that holds the files. Without one they are downloaded to the cache.
     code_dir
-        Where to look for MODULE, and for FOLDER if there is no `data_dir`.
+        Where to look for MODULE, and for a FOLDER or a file if there is no `data_dir`.
     seed, num_clients
         For the Synthetic generator, which makes 30 clients unless told.
     targets
@@ -92,14 +94,19 @@ def load_dataset(
         data = benchmark_files.download_and_read(name, cache_folder() / "downloads" / name)
     elif is_generated(name):
         data = generate_synthetic(parse_synthetic(name), num_clients or _SYNTHETIC_CLIENTS, seed)
+    elif is_table(name):
+        from unbitrium_flwr.training.data.sources.table import load_table
+
+        path = Path(data_dir or code_dir).expanduser() / Path(name).expanduser()
+        data = load_table(path, targets, label_column, client_column, split_column, ignore_columns)
     elif is_import_path(name):
         data = keep_only_pixels_as_bytes(_load_own(name, data_dir, code_dir, targets), pixels)
     else:
-        from unbitrium_flwr.training.data.huggingface import load_huggingface
+        from unbitrium_flwr.training.data.sources.huggingface import load_huggingface
 
         source, _, label = name.removeprefix("hf:").partition("#")
-        folder = Path(data_dir or code_dir) / source
-        data = load_huggingface(str(folder) if folder.is_dir() else source, label)
+        folder = Path(data_dir or code_dir).expanduser() / Path(source).expanduser()
+        data = load_huggingface(str(folder) if folder.is_dir() else source, label or label_column)
     return data.with_targets(targets)
 
 

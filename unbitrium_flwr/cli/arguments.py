@@ -1,4 +1,4 @@
-"""Check an output path before any work is done."""
+"""Arguments that several commands take."""
 
 import os
 from collections.abc import Sequence
@@ -15,3 +15,8 @@ def check_output(path: Path, suffixes: Sequence[str], source: str | Path) -> Non
         raise ValueError(f"The name of {path} must end in {' or '.join(suffixes)}.")
     if not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: there is no folder {path.parent}.")
+
+
+def column_names(text: str) -> list[str]:
+    """Split "id, notes" into names."""
+    return [name.strip() for name in text.split(",") if name.strip()]

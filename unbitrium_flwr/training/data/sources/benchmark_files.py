@@ -7,12 +7,16 @@ avoids unpickling CIFAR-10.
 import gzip
 import math
 import pickletools
+import shutil
 import zlib
+from contextlib import suppress
+from http.client import HTTPException
 from itertools import dropwhile, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from unbitrium_flwr.training.data.dataset import Dataset
@@ -46,11 +50,24 @@ def read(name: str, folder: Path) -> Dataset:
 
 
 def download_and_read(name: str, folder: Path) -> Dataset:
-    """Read the files from `folder`, downloading them first if they are not there."""
-    try:
+    """Read the files from `folder`, which is ours; download them unless they are there, whole."""
+    with suppress(FileNotFoundError, ValueError):
         return read(name, folder)
-    except FileNotFoundError:
-        from torchvision import datasets
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):
+        with suppress(FileNotFoundError, ValueError):  # Another process may have been first.
+            return read(name, folder)
+        # Only a finished download gets the folder's name.
+        partial = folder.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        _download(name, partial)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    return read(name, folder)
+
+
+def _download(name: str, folder: Path) -> None:
+    from torchvision import datasets
 
     source = getattr(datasets, BENCHMARKS[name][0])
     try:
@@ -58,11 +75,10 @@ def download_and_read(name: str, folder: Path) -> Dataset:
             datasets.utils.download_and_extract_archive(source.url, folder, md5=source.tgz_md5)
         else:
             source(folder, download=True)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, HTTPException) as error:
         raise RuntimeError(
             f"could not download {name}; set data-dir to a folder that holds it. {error}"
         ) from error
-    return read(name, folder)
 
 
 def _find(places: list[Path], *names: str) -> Path:
