@@ -32,6 +32,7 @@ def test_the_run_config_declares_every_setting_with_its_default():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     defaults = RunSettings().model_dump() | Host().model_dump()
     as_text = {"partitioner-options": "{}", "options": "{}", "augment": "", "metrics": ""}
+    as_text["ignore-columns"] = ""
     assert project["tool"]["flwr"]["app"]["config"] == defaults | as_text | {"out": ""}
     assert tuple(MODELS) == MODEL_NAMES
 
@@ -84,7 +85,7 @@ def test_the_saved_model_has_the_reported_accuracy(tmp_path):
 
 def test_the_clients_are_those_of_the_modm_partitioner(tmp_path):
     store = run_app(tmp_path, num_server_rounds=1, mixture="bimodal", seed=7)
-    modm = MoDM.from_mixture(parse_mixture("bimodal", 10), 20, seed=7)
+    modm = MoDM.from_mixture(parse_mixture("bimodal", 10), 20, seed=7, use_all_rows="auto")
     modm.partition(load_dataset("digits").train_labels)
     assert np.array_equal(store.clients()["label-counts"], modm.counts)
 

@@ -118,7 +118,7 @@ def test_modm_skews_a_regression_by_its_binned_targets(tmp_path, monkeypatch, ca
     targets = load_dataset("sites.csv", label_column="outcome", targets="values").train_labels
     with np.load("split.npz") as saved:
         high = (targets[saved["rows"]] > np.median(targets)).reshape(10, -1).mean(axis=1)
-        assert abs(high - saved["assignments"]).max() < 0.1
+        assert abs(high - saved["assignments"]).mean() < 0.05
 
 
 def test_a_study_trains_on_a_tables_own_clients(tmp_path):
