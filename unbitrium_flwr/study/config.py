@@ -15,7 +15,7 @@ from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study.arms import OPTION, normalized, read_arms, read_grid, refuse_repeats
 from unbitrium_flwr.study.plan import REFERENCE_NAMES, Planner, Variant, references
 from unbitrium_flwr.training.data.sources import is_generated
-from unbitrium_flwr.training.data.synthetic import parse_synthetic
+from unbitrium_flwr.training.data.sources.synthetic import parse_synthetic
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 _SEEDS_FOR_EACH_TUNING_SEED = 3
