@@ -179,6 +179,18 @@ def test_the_wrapper_changes_nothing():
     assert result.arrays["0.weight"].numpy().item() == pytest.approx(bare.run(8))
 
 
+def test_a_lost_state_is_survived_inside_the_wrapper():
+    federation = Federation()
+
+    def between_rounds(number, _):
+        if number == 3:
+            lose_state(federation)
+
+    strategy = DriftStrategy(federation.strategy)
+    result = strategy.start(federation, federation.arrays, 70, evaluate_fn=between_rounds)
+    assert result.arrays["0.weight"].numpy().item() == federation.optimum()
+
+
 def lose_state(federation):
     federation.sites[2].state = RecordDict()
 

@@ -31,6 +31,7 @@ ROUND = "scaffold-round"  # never repeats, as the server's round does in a secon
 ACCEPTED_ROUND = "scaffold-accepted-round"
 WEIGHT_RATIO = "scaffold-weight-ratio"
 FIRST_RULE = "scaffold-first-rule"
+LOST = "scaffold-state-lost"  # all that a reply's control record holds, if so
 
 _STATE_VERSION = 2
 _MAX_SILENCE = 10  # a client that misses rounds only as often as others gets here once in e^10
@@ -150,12 +151,14 @@ class Scaffold(WeightedUpdates):
 
     def _fault(self, content: RecordDict) -> str | None:
         change = content.get(CONTROL)
-        if not isinstance(change, ArrayRecord) or len(change) not in (0, len(self._control)):
+        if isinstance(change, ArrayRecord) and LOST in change:
+            return super()._fault(content)
+        if not isinstance(change, ArrayRecord) or len(change) != len(self._control):
             return f"no whole {CONTROL!r} record; clients need ScaffoldCorrection"
         return super()._fault(content) or mismatch(change, self._control)
 
     def _step_factors(self, replies: Sequence[Message], shares: np.ndarray) -> np.ndarray:
-        corrected = np.array([bool(reply.content[CONTROL]) for reply in replies])
+        corrected = np.array([LOST not in reply.content[CONTROL] for reply in replies])
         if corrected.all():
             self._update_control(replies)
         else:

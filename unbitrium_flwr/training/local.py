@@ -83,6 +83,8 @@ def train(
                 for batch in zip(inputs.split(batch_size), labels.split(batch_size), strict=True):
                     total_loss += _backpropagate(model, *batch)
                     proximal.add_to_gradients()
+                    if correction is not None:
+                        correction.add_to_gradients()
                     optimizer.step()
                     if correction is not None:
                         correction.step(settings.lr)

@@ -12,6 +12,7 @@ from unbitrium_flwr.strategies.scaffold import (
     ACCEPTED_ROUND,
     CONTROL,
     FIRST_RULE,
+    LOST,
     ROUND,
     WEIGHT_RATIO,
 )
@@ -69,10 +70,10 @@ class ScaffoldCorrection(GradientTerm):
             self._total_lr += lr
 
     def finish(self) -> ArrayRecord:
-        """Keep the new control variate, and return its change; nothing if the old one was lost."""
+        """Keep the new control variate, and return its change, or word that the old one is lost."""
         self._stop()
         if self._lost:
-            return ArrayRecord()
+            return to_record({LOST: torch.ones(1)})
         new = self._own | self._mean_gradients()
         self._state[_PROPOSED] = to_record(new)
         self._state[_ROUNDS] = ConfigRecord(
