@@ -187,7 +187,7 @@ class _CohortGrid:
         logger = logging.getLogger("flwr")
 
         def is_true(entry: logging.LogRecord) -> bool:  # Flower takes the cohort for all nodes
-            return "Sampled %s nodes (out of %s)" not in str(entry.msg)
+            return " nodes (out of " not in str(entry.msg)
 
         with self._undo:
             logger.addFilter(is_true)
