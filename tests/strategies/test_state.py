@@ -24,6 +24,7 @@ def build(api, name, model):
     if name != "adaptive clipping":
         return api.make(name, model, **STATEFUL[name])
     inner = api.make("FedAvgM", model, server_momentum=0.5)
+    inner = sample_repeatably(inner, 0, nodes=range(4)) if api.name == "message" else inner
     return api.flower.DifferentialPrivacyServerSideAdaptiveClipping(
         inner, noise_multiplier=0.1, num_sampled_clients=4
     )
@@ -100,7 +101,7 @@ class Own(FedAvg):
 
 
 def test_a_users_values_come_back_with_their_types_and_sharing():
-    state = StrategyState(old := sample_repeatably(Own(), seed=0))
+    state = StrategyState(old := Own())
     old.by_node = defaultdict(list, {2**64 - 1: [np.float32(0.1), (b"\xff", None, float("inf"))]})
     old.window, old.seen = deque([1, 2], maxlen=2), {3}
     old.shared = old.alias = np.arange(3.0)
@@ -110,7 +111,7 @@ def test_a_users_values_come_back_with_their_types_and_sharing():
     old.late, old.chosen = Helper(old), old.choices[1]
     del old.gone
 
-    StrategyState(new := sample_repeatably(Own(beta=0.9), seed=0)).load(state.save())
+    StrategyState(new := Own(beta=0.9)).load(state.save())
     for name in ("by_node", "window", "seen", "shared", "records"):
         assert repr(getattr(new, name)) == repr(getattr(old, name))
     assert [g.random() for g in new.generators] == [g.random() for g in old.generators]
