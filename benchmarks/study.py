@@ -53,7 +53,7 @@ def kernels(own):
     import torch
     from peers import workload
 
-    from unbitrium_flwr.training.local import prepare_process
+    from unbitrium_flwr.training.local.loop import prepare_process
     from unbitrium_flwr.training.models import lenet
 
     prepare_process()

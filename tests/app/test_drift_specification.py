@@ -10,9 +10,11 @@ from safetensors.numpy import load_file
 from torch.nn import functional
 
 from tests.in_process import run_app, series
+from tests.training.test_local_loop import train
 from unbitrium_flwr.metrics import ClientDriftNorm
-from unbitrium_flwr.training import LocalSettings, local
+from unbitrium_flwr.training import LocalSettings
 from unbitrium_flwr.training.data import load_dataset
+from unbitrium_flwr.training.local.examples import Examples
 from unbitrium_flwr.training.models import build_model
 
 
@@ -29,10 +31,8 @@ def drift(run):
 
 def trained_copy(model, rows, lr=0.1, epochs=1):
     digits, client = load_dataset("digits"), copy.deepcopy(model)
-    examples = local.Examples(digits.train_inputs, digits.train_labels, rows)
-    local.train(
-        client, examples, LocalSettings(lr, epochs, 0), np.random.default_rng(0), batch_size=32
-    )
+    examples = Examples(digits.train_inputs, digits.train_labels, rows)
+    train(client, examples, LocalSettings(lr, epochs, 0), batch_size=32)
     return client
 
 

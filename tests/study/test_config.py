@@ -30,7 +30,7 @@ MISTAKES = [
     ("[sweep]\nlr = 1", "valid list"),
     ("baseline = 'FedAv'", "Did you mean 'FedAvg'?"),
     ("stragglers = 0.5\nlocal-epochs = 1", "local-epochs must be 2 or more"),
-    ("strategy = 'scaffold'\ncontroller = 'default'", "steers fedavg and fedprox"),
+    ("strategy = 'fednova'\noptimizer = 'adam'", "counts steps of SGD"),
     ("partitioner = 'dirichlet'\npartitioner-options = {alfa = 1}", "Did you mean 'alpha'?"),
     ("model = 'nowhere:build'", "cannot find the module"),
     ("data-dir = 'nowhere'", "there is no folder"),

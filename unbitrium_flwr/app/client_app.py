@@ -6,13 +6,21 @@ from types import ModuleType
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.typing import ClientAppCallable
 
 from unbitrium_flwr._extras import needs_simulation_extra
+from unbitrium_flwr.training.user_errors import showing_users_line
 
 # A study starts Ray under another HOME, and leaves the user's own here.
 USER_HOME_VARIABLE = "UNBITRIUM_FLWR_USER_HOME"
 
-app = ClientApp()
+
+def _with_users_line(message: Message, context: Context, handle: ClientAppCallable) -> Message:
+    with showing_users_line():
+        return handle(message, context)
+
+
+app = ClientApp(mods=[_with_users_line])
 
 
 def _worker() -> ModuleType:
@@ -53,10 +61,10 @@ def initialize(message: Message, context: Context) -> Message:
 @app.train()
 def train(message: Message, context: Context) -> Message:
     """Train each client that the message is for."""
-    return Message(_worker().train_clients(message.content), reply_to=message)
+    return Message(_worker().train_clients(message, context), reply_to=message)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    """Score the global model on a part of the test split."""
+    """Score the global model on some of the test and validation rows."""
     return Message(_worker().evaluate_part(message.content), reply_to=message)

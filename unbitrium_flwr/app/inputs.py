@@ -11,6 +11,7 @@ from unbitrium_flwr.app.user_code import code_fingerprints
 from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.training.data.cache import is_shared, open_shared, share
 from unbitrium_flwr.training.data.sources import is_generated
+from unbitrium_flwr.training.user_errors import showing_users_line
 
 _READING_SETTINGS = {
     "task",
@@ -41,12 +42,7 @@ class RunInputs:
     fingerprints: dict[str, str]
     clients: Clients
 
-    @property
-    def test_size(self) -> int:
-        """The number of test rows."""
-        return len(open_shared(self.fingerprints["data"]).test_labels)
-
-    def record_in(self, store: RunStore) -> None:
+    def record_in(self, store: RunStore, scoring: Mapping[str, Any]) -> None:
         """Start the run's folder with a description of its inputs."""
         dataset = open_shared(self.fingerprints["data"])
         tables: dict[str, Any] = {"label-counts": self.clients.label_counts(dataset)}
@@ -59,7 +55,11 @@ class RunInputs:
             "test-rows": len(dataset.test_labels),
             "share-shift": self.clients.share_shift,
         }
-        store.begin(about, tables)
+        if dataset.client_names is not None:
+            about["client-names"] = dataset.client_names
+        if dataset.feature_names is not None:
+            about["feature-names"] = dataset.feature_names
+        store.begin({**about, **scoring}, tables)
 
 
 class InputLoader:
@@ -76,7 +76,8 @@ class InputLoader:
         """Return a run's inputs."""
         source = _data_source(settings)
         if source not in self.data_fingerprints:
-            self.data_fingerprints[source] = share(decode_data(settings, self._host))
+            with showing_users_line():
+                self.data_fingerprints[source] = share(decode_data(settings, self._host))
         data = self.data_fingerprints[source]
 
         key = (data, settings.model_dump_json(include=_SPLIT_SETTINGS))

@@ -7,10 +7,10 @@ import numpy as np
 from flwr.app import ConfigRecord, RecordDict
 from pydantic import BaseModel
 
+from unbitrium_flwr.algorithms.parts import Algorithm
 from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.training.data import Dataset, load_dataset
-
-EVALUATION_BATCH = 250
+from unbitrium_flwr.training.tasks import Task, build_task
 
 
 class Stream(IntEnum):
@@ -19,6 +19,11 @@ class Stream(IntEnum):
     WEIGHTS = 3
     BATCHES = 4
     STRAGGLERS = 5
+    VALIDATION = 6
+    POOLING = 7
+    AUGMENTATION = 8
+    SERVER = 9
+    SCORING = 10
 
 
 def random_stream(seed: int, stream: Stream, *position: int) -> np.random.Generator:
@@ -34,6 +39,7 @@ def decode_data(settings: RunSettings, host: Host) -> Dataset:
         code_dir=host.code_dir,
         seed=settings.seed,
         num_clients=settings.num_clients,
+        targets=build_task(settings.task, host.code_dir).targets,
         pixels=settings.pixels,
         label_column=settings.label_column,
         client_column=settings.client_column,
@@ -55,6 +61,16 @@ class Job(BaseModel, frozen=True):
     def content(self) -> RecordDict:
         """The job as message content."""
         return RecordDict({"job": ConfigRecord({"json": self.model_dump_json()})})
+
+    def algorithm(self) -> Algorithm:
+        """Find the parts of the run's algorithm."""
+        return Algorithm.named(self.settings.strategy, self.settings.client, self.host.code_dir)
+
+    def task(self, data: Dataset) -> Task:
+        """Build the run's task."""
+        task = build_task(self.settings.task, self.host.code_dir)
+        task.prepare(data.train_labels)
+        return task
 
     @staticmethod
     def of(content: RecordDict) -> "Job":

@@ -11,9 +11,10 @@ from flwr.serverapp import Grid, ServerApp
 from unbitrium_flwr._extras import needs_simulation_extra
 
 with needs_simulation_extra("The app"):
+    from unbitrium_flwr.app.checks import check_options
     from unbitrium_flwr.app.folder import prepare_folder
     from unbitrium_flwr.app.logs import FAILURE_MARK, describe_round, logger, tidy_log
-    from unbitrium_flwr.app.schedule import Schedule
+    from unbitrium_flwr.app.runs.schedule import Schedule
     from unbitrium_flwr.app.settings import DEFAULT_CLIENTS, Host, RunSettings
     from unbitrium_flwr.app.transport.dispatcher import Dispatcher
     from unbitrium_flwr.results.files import exclusive
@@ -56,6 +57,7 @@ def _run_one(grid: Grid, config: Mapping[str, Any], out: Path) -> None:
     host = Host.parse({key: value for key, value in config.items() if key in host_keys})
     settings = RunSettings.parse({k: value for k, value in config.items() if k not in host_keys})
     settings.refuse_idle_keys()
+    check_options(settings, host)
     settings = settings.with_mixture_read(Path.cwd())
     out.mkdir(parents=True, exist_ok=True)
     with (

@@ -16,15 +16,16 @@ from pydantic import (
     model_validator,
 )
 
+from unbitrium_flwr.algorithms import TITLES
+from unbitrium_flwr.algorithms.parts import CLIENT_ONLY
 from unbitrium_flwr.control.presets import CONTROLLERS
 from unbitrium_flwr.partitioning.parsing import read_mixture
 from unbitrium_flwr.training.data.sources import check_dataset_name, is_generated, is_import_path
+from unbitrium_flwr.training.tasks import TASKS
+from unbitrium_flwr.training.tasks.metrics import CLASS_METRICS, METRICS
 
-STRATEGIES = ("fedavg", "fedprox", "scaffold", "fednova")
-TASKS = ("classification", "regression")
 OPTIMIZERS = ("sgd", "adam", "adamw")
 AUGMENTATIONS = ("crop", "flip")
-METRICS = ("macro-f1", "balanced-accuracy", "mae")
 REFERENCES = ("centralized", "iid")
 MODEL_NAMES = ("logistic", "mlp", "lenet", "resnet18", "resnet18-gn")
 # Our name -> the class in flwr_datasets.partitioner.
@@ -80,7 +81,9 @@ def _one_of(choices: Collection[str], *, or_import_path: bool = False) -> AfterV
         if value.lower() in choices:
             return value.lower()
         own = ", or MODULE:FUNCTION" if or_import_path else ""
-        raise ValueError(f"choose {', '.join(choices)}{own}.{suggestion(value, choices)}")
+        raise ValueError(
+            f"choose {', '.join(filter(None, choices))}{own}.{suggestion(value, choices)}"
+        )
 
     return AfterValidator(check)
 
@@ -162,9 +165,9 @@ class RunSettings(Table):
     # What runs did before these keys existed, where that is not the default.
     BEFORE_THE_KEY: ClassVar = {"follow-frequencies": False, "pixels": "uint8"}
 
-    strategy: Annotated[str, _one_of(STRATEGIES, or_import_path=True)] = "fedavg"
+    strategy: Annotated[str, _one_of(TITLES, or_import_path=True)] = "fedavg"
     options: Annotated[dict[str, Any], BeforeValidator(_table_from_json)] = Field({})
-    client: Annotated[str, _one_of(("",), or_import_path=True)] = ""
+    client: Annotated[str, _one_of(("", *CLIENT_ONLY), or_import_path=True)] = ""
     proximal_mu: float = Field(0.01, ge=0)
     controller: Annotated[str, _one_of(("off", *CONTROLLERS), or_import_path=True)] = "off"
     early_stopping: bool = True
@@ -226,6 +229,15 @@ class RunSettings(Table):
             return self.partitioner
         return "natural" if is_generated(self.dataset) or self.client_column else "modm"
 
+    @property
+    def algorithm_options(self) -> dict[str, Any]:
+        """The options, with FedProx's mu."""
+        return (
+            self.options | {"proximal-mu": self.proximal_mu}
+            if self.strategy == "fedprox"
+            else self.options
+        )
+
     def import_paths(self) -> dict[str, str]:
         """Return each MODULE:NAME of the user's that the run loads, by what it is for."""
         single = ("model", "controller", "dataset", "strategy", "client", "task", "optimizer")
@@ -245,6 +257,8 @@ class RunSettings(Table):
         needs: dict[str, str] = {}
         if self.strategy != "fedprox":
             needs["proximal_mu"] = 'strategy = "fedprox"'
+        if self.optimizer in ("adam", "adamw"):
+            needs["momentum"] = 'optimizer = "sgd"'
         if self.split != "modm":
             needs |= dict.fromkeys(_MODM_ONLY, 'partitioner = "modm"')
         if self.split not in FLOWER_PARTITIONERS:
@@ -275,10 +289,23 @@ class RunSettings(Table):
         read_mixture(self.mixture, 10)
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The rate that suits SGD on a cross-entropy ruins these."""
+        if str(values.get("optimizer")).lower() in ("adam", "adamw"):
+            return {"lr": 0.001} | values
+        return {"lr": 0.01} | values if str(values.get("task")).lower() == "regression" else values
+
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.stragglers and self.local_epochs < 2:
             raise ValueError("stragglers do fewer epochs, so local-epochs must be 2 or more")
-        if self.controller != "off" and self.strategy not in ("fedavg", "fedprox"):
-            raise ValueError(f"the controller steers fedavg and fedprox, not {self.strategy}")
+        if self.strategy == "fednova" and self.optimizer != "sgd":
+            raise ValueError(f"fednova counts steps of SGD, not of {self.optimizer}")
+        if self.task == "regression":
+            for name in {self.strategy, self.client, *self.metrics} & {"fedlc", *CLASS_METRICS}:
+                raise ValueError(f"{name} needs classes, but the task is regression")
+        if self.strategy == "fedprox" and {"proximal-mu", "proximal_mu"} & self.options.keys():
+            raise ValueError("proximal-mu is a setting of its own: take it out of options")
         return self

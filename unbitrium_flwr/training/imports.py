@@ -1,4 +1,4 @@
-"""Find a user's own model or data function by its `module:name` path."""
+"""Find a user's own code by its `module:name` path."""
 
 import importlib
 import sys

@@ -15,7 +15,10 @@ def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    """Copy tensors of any device and memory format into a record."""
-    return ArrayRecord(
-        {name: Array(tensor.contiguous().numpy(force=True)) for name, tensor in tensors.items()}
-    )
+    """Copy tensors of any device and memory format into a record; bfloat16 as float32."""
+    return ArrayRecord({name: _to_array(tensor) for name, tensor in tensors.items()})
+
+
+def _to_array(tensor: Tensor) -> Array:
+    tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    return Array(tensor.contiguous().numpy(force=True))

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from unbitrium_flwr.app.inputs import InputLoader, RunInputs
 from unbitrium_flwr.app.job import Job
-from unbitrium_flwr.app.run import Row, Run
+from unbitrium_flwr.app.runs.run import Row, Run
 from unbitrium_flwr.app.settings import Host, RunSettings
-from unbitrium_flwr.app.strategy import cohort_size
 from unbitrium_flwr.app.transport.dispatcher import Capacity, Dispatcher
 from unbitrium_flwr.app.transport.hosting import HostedClients
 from unbitrium_flwr.results.launches import describe_launch
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 from unbitrium_flwr.results.tuning import due_runs
+from unbitrium_flwr.training.user_errors import showing_users_line
 
 # Runs in flight hide Flower's polling and each other's aggregation.
 MAX_RUNS_IN_FLIGHT = 24
@@ -50,7 +50,8 @@ class Schedule:
             threading.current_thread().name = planned.label
             try:
                 if not failures:
-                    self._execute_one(planned, inputs, dispatcher, capacity, on_round)
+                    with showing_users_line():
+                        self._execute_one(planned, inputs, dispatcher, capacity, on_round)
             except Exception as error:
                 failures.append(error)
                 dispatcher.cancel()
@@ -77,13 +78,13 @@ class Schedule:
             data_fingerprint=inputs.fingerprints["data"],
             visible_gpus=capacity.visible_gpus,
         )
-        hosted = HostedClients(dispatcher, job, inputs.clients, inputs.test_size)
+        hosted = HostedClients(dispatcher, job, inputs.clients)
         run = Run(hosted, store, on_round)
-        reply_bytes = run.model_bytes * cohort_size(job.settings, len(inputs.clients.rows))
+        reply_bytes = run.model_bytes * hosted.federation.cohort_size
         with self._admitted(hosted, reply_bytes, capacity.workers):
             self._record_launch(capacity.workers, run.device)
-            if not store.has_results():
-                inputs.record_in(store)
+            if not run.resume():
+                inputs.record_in(store, hosted.scorer.description())
             run.execute()
 
     @contextmanager

@@ -9,15 +9,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from flwr.app import ConfigRecord, Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from unbitrium_flwr.app.job import Stream, random_stream
-from unbitrium_flwr.app.strategy import build_inner, wrap
+from unbitrium_flwr.app.logs import logger
+from unbitrium_flwr.app.runs.strategy import RunStrategy
 from unbitrium_flwr.app.transport.hosting import Assignment, HostedClients
 from unbitrium_flwr.results.store import RunStore
-from unbitrium_flwr.strategies.flower.records import to_record, to_tensors
-from unbitrium_flwr.strategies.scaffold import Scaffold
 
 Row = dict[str, Any]
 _LONG_ROUND_SECONDS = 2.0
@@ -45,14 +43,36 @@ class Run:
         self.device: str = facts["device"]
         self._arrays = start.array_records["arrays"]
         self.model_bytes = self._arrays.count_bytes()
-        self._inner = build_inner(self._settings, len(hosted.clients.rows))
-        self._strategy = wrap(self._inner, hosted.job, facts["untrained"])
-        self._round = 0
+        self._constants, self._aliases = start.array_records["constants"], start["aliases"]
+        self._untrained = facts["untrained"]
+        self._strategy = RunStrategy(hosted.job, hosted.federation, self._untrained)
+        self._round, self._resumed = 0, False
         self._state_rounds: dict[int, int] = {}
+
+    def resume(self) -> bool:
+        """Go to the stored checkpoint, and say whether that was possible."""
+        records = self._store.checkpoint()
+        if records is None:
+            return False
+        progress = json.loads(cast(str, records["progress"]["json"]))
+        try:
+            self._strategy.restore(progress, records)
+        except ValueError as error:
+            logger.warning("The run starts again from round 0: %s", error)
+            self._strategy = RunStrategy(self._hosted.job, self._hosted.federation, self._untrained)
+            return False
+        self._round, self._arrays = progress["round"], records.array_records["model"]
+        self._state_rounds, self._resumed = dict(progress["client-states"]), True
+        # A round that was scored only for being the last is now as in a longer run.
+        scores = (
+            set() if self._is_scored(self._round) else self._store.rounds()[0].keys() - {"round"}
+        )
+        self._store.rewind(self._round, drop=scores)
+        return True
 
     def execute(self) -> None:
         """Run the remaining rounds, and store the final model."""
-        ended = None if self._resume() else _EndedRound({"round": 0}, self._checkpoint())
+        ended = None if self._resumed else _EndedRound({"round": 0}, self._checkpoint())
         storing: Future[None] | None = None
         with ThreadPoolExecutor(1) as storer:
 
@@ -73,7 +93,8 @@ class Run:
             store_ended()
         if storing is not None:
             storing.result()
-        self._store.finish(self._arrays, self._outcome())
+        model = self._final_model()
+        self._store.finish(model, self._outcome(model))
 
     def _is_over(self) -> bool:
         last = self._round == self._settings.num_server_rounds
@@ -82,29 +103,31 @@ class Run:
     def _train_round(self, meanwhile: Callable[[], None]) -> _EndedRound:
         began, number, settings = time.perf_counter(), self._round + 1, self._settings
         lr = settings.lr * settings.lr_decay ** (number - 1)
-        config = ConfigRecord({"lr": lr, "local-epochs": settings.local_epochs})
-        grid = cast(Grid, self._hosted)
-        messages = list(self._strategy.configure_train(number, self._arrays, config, grid))
-        assignments = self._assign(messages, number)
-        bundles = self._hosted.start_training(assignments, self.model_bytes)
+        config = ConfigRecord({"lr": lr, "local-epochs": self._hosted.federation.epochs})
+        assignments = self._assign(self._strategy.configure(number, self._arrays, config), number)
+        bundles = self._hosted.start_training(number, assignments, self.model_bytes)
         meanwhile()
-        replies, states = self._hosted.finish_training(assignments, bundles)
+        replies, states, work = self._hosted.finish_training(assignments, bundles)
+        self._arrays, metrics = self._strategy.aggregate(number, self._arrays, replies)
+        self._round = number
 
-        # Totals say more than the means that the strategy would report.
-        work = {
-            key: sum(cast(int, reply.content["metrics"].pop(key)) for reply in replies)
-            for key in ("local-steps", "local-examples")
-        }
-        arrays, metrics = self._strategy.aggregate_train(number, replies)
-        self._round, self._arrays = number, self._arrays if arrays is None else arrays
-
+        if metrics.get("control-discarded"):
+            states = {}
         outdated = [(c, self._state_rounds[c]) for c in states if c in self._state_rounds]
         for client, state in states.items():
             self._store.write_state(client, number, state)
             self._state_rounds[client] = number
-        told = {k: v for k, v in (metrics or {}).items() if not k.startswith("applied-")}
+        told = self._columns(metrics)
         row = {"round": number, **told, **work, "seconds": time.perf_counter() - began}
         return _EndedRound(row, self._checkpoint(), outdated)
+
+    def _columns(self, metrics: MetricRecord) -> Row:
+        """What clients or a strategy report must not pass for a score of the global model."""
+        return {
+            f"train-{key}" if self._hosted.scorer.may_report(key) else key: value
+            for key, value in metrics.items()
+            if not (key.startswith("applied-") or isinstance(value, list))
+        }
 
     def _assign(self, messages: list[Message], number: int) -> list[Assignment]:
         """Give stragglers a random, lower number of epochs, as the FedProx paper does."""
@@ -116,7 +139,7 @@ class Run:
             for index in rng.permutation(len(messages))[:count]
         }
         return [
-            Assignment(message, slow.get(index, settings.local_epochs), self._state_for(message))
+            Assignment(message, slow.get(index), self._state_for(message))
             for index, message in enumerate(messages)
             if not (settings.drop_stragglers and index in slow)
         ]
@@ -127,8 +150,11 @@ class Run:
             return RecordDict()
         return self._store.read_state(client, self._state_rounds[client])
 
+    def _is_scored(self, number: int) -> bool:
+        return number % self._settings.eval_every == 0 or self._is_over()
+
     def _start_scoring(self, ended: _EndedRound) -> list[Future[RecordDict]]:
-        if ended.row["round"] % self._settings.eval_every and not self._is_over():
+        if not self._is_scored(ended.row["round"]):
             return []
         return self._hosted.start_evaluation(ended.checkpoint.array_records["model"])
 
@@ -140,37 +166,25 @@ class Run:
         self._on_round(row)
 
     def _checkpoint(self) -> RecordDict:
-        progress = {
-            "round": self._round,
-            "strategy": self._strategy.state_dict(),
-            "client-states": list(self._state_rounds.items()),
-        }
-        records = RecordDict(
-            {"model": self._arrays, "progress": ConfigRecord({"json": json.dumps(progress)})}
+        progress, records = self._strategy.save()
+        progress |= {"round": self._round, "client-states": list(self._state_rounds.items())}
+        text = json.dumps(progress)
+        return RecordDict(
+            {"model": self._arrays, "progress": ConfigRecord({"json": text}), **records}
         )
-        if self._strategy.fallback is not None:
-            records["fallback"] = to_record(self._strategy.fallback)
-        if isinstance(self._inner, Scaffold):
-            records.update(self._inner.state())
-        return records
 
-    def _resume(self) -> bool:
-        records = self._store.checkpoint()
-        if records is None:
-            return False
-        progress = json.loads(cast(str, records["progress"]["json"]))
-        self._round, self._arrays = progress["round"], records.array_records["model"]
-        self._state_rounds = dict(progress["client-states"])
-        fallback = to_tensors(records.array_records["fallback"]) if "fallback" in records else None
-        self._strategy.load_state_dict(progress["strategy"], fallback)
-        if isinstance(self._inner, Scaffold):
-            self._inner.restore(records)
-        self._store.rewind(self._round)
-        return True
+    def _final_model(self) -> ArrayRecord:
+        """Return all of the state dict that the model's function does not bring itself."""
+        model = {
+            **self._arrays,
+            **{k: v for k, v in self._constants.items() if k not in self._arrays},
+        }
+        aliases = cast(dict[str, str], self._aliases)
+        return ArrayRecord(model | {k: model[v] for k, v in aliases.items() if v in model})
 
-    def _outcome(self) -> Mapping[str, Any]:
+    def _outcome(self, model: ArrayRecord) -> Mapping[str, Any]:
         digest = hashlib.sha256()
-        for name, array in self._arrays.items():
+        for name, array in model.items():
             digest.update(name.encode() + array.data)
         reason = self._strategy.stop_reason
         return {

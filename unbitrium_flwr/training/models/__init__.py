@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from unbitrium_flwr.training.dense import DenseNet, Shape
 from unbitrium_flwr.training.imports import import_function
-from unbitrium_flwr.training.lenet import LeNet
+from unbitrium_flwr.training.models.dense import DenseNet, Shape
+from unbitrium_flwr.training.models.lenet import LeNet
 
 
 def _image_shape(model: str, input_shape: Shape) -> Shape:
@@ -48,10 +49,16 @@ MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
 }
 
 
-def build_model(name: str, input_shape: Shape, num_classes: int, code_dir: str = "") -> nn.Module:
-    """Build a model by name, or call the user's `module:function(input_shape, num_classes)`."""
-    build = MODELS[name] if name in MODELS else import_function(name, code_dir)
-    model = build(input_shape, num_classes)
+def model_builder(name: str, code_dir: str = "") -> Callable[..., nn.Module]:
+    """Find a built-in model, or the user's `module:function(input_shape, num_outputs)`."""
+    return MODELS[name] if name in MODELS else import_function(name, code_dir)
+
+
+def build_model(name: str, input_shape: Any, num_outputs: int, code_dir: str = "") -> nn.Module:
+    """Build a model. For a dict of inputs, `input_shape` is a dict of shapes."""
+    if name in MODELS and isinstance(input_shape, dict):
+        raise ValueError(f"the inputs are a dict, which needs a model of your own, not {name}")
+    model = model_builder(name, code_dir)(input_shape, num_outputs)
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} must return a torch.nn.Module, not {type(model).__name__}")
     return model

@@ -30,7 +30,10 @@ class DenseNet(nn.Module):
         return activations
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._activations(inputs)[-1]
+        hidden = inputs.flatten(1).float()
+        for depth, layer in enumerate(self.layers):
+            hidden = layer(hidden.relu_() if depth else hidden)
+        return hidden
 
     def backpropagate(self, inputs: Tensor, labels: Tensor, to_inputs: bool = False) -> Tensor:
         """Set the cross-entropy's gradients by hand and return it; call with autograd off.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from unbitrium_flwr.training.dense import DenseNet, Shape
+from unbitrium_flwr.training.models.dense import DenseNet, Shape
 
 _KERNEL = 5
 _PATCH = _KERNEL + 1  # the side of what one pooled value sees
