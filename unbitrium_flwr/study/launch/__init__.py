@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from unbitrium_flwr._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from unbitrium_flwr.study.launch.flwr_run import Engine, launched
+    from unbitrium_flwr.study.launch.engine import Engine, launched
 
 __all__ = ["Engine", "launched"]
 
-# Lazy, because the supervisor and Ray's head start from this package and need no Flower.
-__getattr__ = lazy_exports(__name__, dict.fromkeys(__all__, "flwr_run"))
+# Lazy, because the supervisor starts from this package and needs no Flower.
+__getattr__ = lazy_exports(__name__, dict.fromkeys(__all__, "engine"))

@@ -26,6 +26,12 @@ def python_module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", name, *map(str, arguments)]
 
 
+def _hosts_without_proxy() -> str:
+    """Add loopback to the user's list: Flower's client would send even that to a proxy."""
+    theirs = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    return theirs if theirs == "*" else f"{theirs},127.0.0.1,localhost,::1".lstrip(",")
+
+
 class Processes:
     """Runs commands under a supervisor, with a scratch folder, and logs their output."""
 
@@ -43,6 +49,7 @@ class Processes:
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "RAY_USAGE_STATS_ENABLED": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            **dict.fromkeys(("no_proxy", "NO_PROXY"), _hosts_without_proxy()),
         }
 
     def __enter__(self) -> Self:
