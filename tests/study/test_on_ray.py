@@ -7,7 +7,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
+from pathlib import Path
 
+import grpc
+import psutil
 import pytest
 import tomli_w
 
@@ -59,6 +63,13 @@ def exit_status(flower, name="run"):
     return flower.processes[name].returncode
 
 
+def behind_a_dead_proxy(flower):
+    port = free_port()
+    flower.env = {k: v for k, v in flower.env.items() if not k.lower().endswith("_proxy")}
+    flower.env |= dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{port}")
+    return port
+
+
 def test_a_study_survives_ctrl_c_a_kill_and_a_full_disk(flower, config, unbroken):
     out = flower.folder / "out"
 
@@ -92,9 +103,24 @@ def test_a_study_survives_ctrl_c_a_kill_and_a_full_disk(flower, config, unbroken
     assert all_results(out) == unbroken
 
 
+def check_that_ray_needs_its_token(command):
+    started = {process.name(): process for process in command.children(recursive=True)}
+    assert not any(name.startswith("flower") for name in started)  # A SuperLink has no token.
+    (port,) = {c.laddr.port for c in started["gcs_server"].net_connections() if not c.raddr}
+    token = started["gcs_server"].environ()["RAY_AUTH_TOKEN"]
+    assert not any(token in " ".join(process.cmdline()) for process in started.values())
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        ask = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetClusterId")
+        assert ask(b"", metadata=[("authorization", f"Bearer {token}")], timeout=30)
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            ask(b"", timeout=30)
+
+
 def test_two_studies_run_at_once_on_any_number_of_workers(flower, config, unbroken):
     for workers in "13":
         study(flower, config, "--workers", workers, name=workers, out=workers)
+    flower.wait_until(lambda: list(flower.folder.glob("1/runs/*/rounds.jsonl")))
+    check_that_ray_needs_its_token(psutil.Process(flower.processes["1"].pid))
     for workers in "13":
         assert exit_status(flower, workers) == 0, flower.log(workers)
         out = flower.folder / workers
@@ -118,14 +144,20 @@ def test_a_study_runs_on_a_ray_cluster_of_two_nodes(flower, config, unbroken):
         flower.wait_until(lambda: "Ray runtime started" in flower.log("node"))
         study(flower, config, "--ray-address", address)
         assert exit_status(flower) == 0, flower.log("run")
+        (busy := flower.folder / "busy").mkdir()
+        script = Path(__file__).with_name("small_head.py")
+        flower.start("small", sys.executable, str(script), address, str(busy))
+        assert exit_status(flower, "small") == 0, flower.log("small")
+        assert sorted(Counter(path.stem for path in busy.iterdir()).values()) == [3, 3]
         assert not flower.ended("head") and not flower.ended("node")
         flower.close()
     assert all_results(flower.folder / "out") == unbroken
-    assert list(other_cache.glob("unbitrium-flwr/decoded-v1/*/train_inputs.npy"))
+    assert list(other_cache.glob("unbitrium-flwr/decoded-*/*/0.npy"))
 
 
 def test_a_study_runs_through_the_users_superlink_and_names_a_failure(flower, config, unbroken):
     flower.start_superlink("--simulation")
+    behind_a_dead_proxy(flower)
     study(flower, config, "--superlink", "test")
     assert exit_status(flower) == 0, flower.log("run")
     assert all_results(flower.folder / "out") == unbroken
@@ -137,13 +169,16 @@ def test_a_study_runs_through_the_users_superlink_and_names_a_failure(flower, co
 
 
 def test_the_quickstart_is_a_good_guest(flower):
-    """Watch every socket call of the README's command, in a network namespace of its own."""
+    """Watch every socket call of the README's command under `uv run`, in a network namespace."""
     isolate = ["unshare", "--net", "--map-root-user"]
     tools = all(map(shutil.which, ("unshare", "ip", "strace")))
     if not tools or subprocess.run([*isolate, "true"], check=False).returncode:
         pytest.skip("needs strace, ip and network namespaces")
     command = re.search(r"unbitrium-flwr study configs/.*", (ROOT / "README.md").read_text())[0]
-    watch = "strace -f --seccomp-bpf -o calls -e trace=bind,connect,sendto,sendmsg,sendmmsg -s 0"
+    traced = "bind,connect,sendto,sendmsg,sendmmsg,execve"
+    watch = f"strace -f --seccomp-bpf -o calls -e trace={traced} -s 0"
+    command = f"uv run --no-project --python {sys.executable} {command}"
+    proxy = behind_a_dead_proxy(flower)
     # The study must see to these itself.
     (flower.folder / "ray_bootstrap_config.yaml").unlink()
     flower.env = {k: v for k, v in flower.env.items() if not k.startswith(("FLWR_", "RAY_"))}
@@ -162,3 +197,5 @@ def test_the_quickstart_is_a_good_guest(flower):
     assert {("bind", "127.0.0.1"), ("connect", "127.0.0.1")} <= seen
     addresses = {ipaddress.ip_address(text.removeprefix("::ffff:")) for _, text in seen}
     assert all(address.is_loopback for address in addresses), seen
+    assert f"htons({proxy})" not in calls
+    assert len(re.findall(r'execve\("[^"]*/uv"', calls)) == 1

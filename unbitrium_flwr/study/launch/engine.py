@@ -39,8 +39,11 @@ def launched(out: Path, engine: Engine) -> Iterator[Processes]:
             with submitted(processes, out, engine.superlink, engine.federation_config):
                 yield processes
             return
-        # Under `uv run`, Ray would start its workers through uv, which may go online.
-        environment = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+        environment = {
+            "FLWR_HOME": str(processes.scratch),
+            # Under `uv run`, Ray would start its workers through uv, which may go online.
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        }
         if engine.ray_address is None:
             environment |= {
                 "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Listen on loopback only.
