@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def total_rows(table: NDArray[np.float64]) -> list[int]:
+def total_rows(table: NDArray[np.int64]) -> list[int]:
     """Return the rows that add up others: a grand total anywhere, or subtotals throughout.
 
     >>> total_rows(np.array([[4, 6], [1, 2], [3, 4]]))
@@ -23,7 +23,7 @@ def total_rows(table: NDArray[np.float64]) -> list[int]:
     return _subtotals(table)
 
 
-def _subtotals(table: NDArray[np.float64]) -> list[int]:
+def _subtotals(table: NDArray[np.int64]) -> list[int]:
     """Return the rows that each add up the block above them, if such blocks fill the table."""
     found, start, block = [], 0, np.zeros(table.shape[1])
     for number, row in enumerate(table):

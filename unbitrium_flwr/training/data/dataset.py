@@ -116,7 +116,7 @@ class Dataset:
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return the arrays by field name; those of a dict as "field.key"."""
-        arrays = {}
+        arrays: dict[str, NDArray[Any]] = {}
         for name in self.__dataclass_fields__:
             value = getattr(self, name)
             if isinstance(value, dict):

@@ -151,6 +151,6 @@ def _refuse_other_readings(table: Table, counts: pd.DataFrame, is_named: bool) -
 def _are_codes(column: pd.Series) -> bool:
     """Codes repeat, and either have no gaps or come in blocks."""
     distinct = np.unique(column)
-    in_blocks = np.count_nonzero(np.diff(column)) < len(distinct)
-    gapless = distinct[0] <= 1 and counts_up(distinct)
+    in_blocks = int(np.count_nonzero(np.diff(column))) < len(distinct)
+    gapless = int(distinct[0]) <= 1 and counts_up(distinct)
     return 1 < len(distinct) <= len(column) / (2 if in_blocks else 3) and (gapless or in_blocks)
