@@ -1,3 +1,3 @@
-from tests.strategies.conftest import api
+from tests.strategies.conftest import api, warnings
 
-__all__ = ["api"]
+__all__ = ["api", "warnings"]

@@ -52,18 +52,19 @@ class Federation:
     def series(self, key):
         return [metrics.get(key) for metrics in self.history]
 
-    def _answer(self, config, index):
+    def _answer(self, tensors, config, index):
         if not index:
             self.configs.append(dict(config))
-        return self.train(self.model, config, index)
+        return self.train(dict(zip(self.model, map(load, tensors), strict=True)), config, index)
 
     def _message_round(self, number, config):
         arrays, nodes = record(self.model), Nodes(self.clients)
         sent = self.strategy.configure_train(number, arrays, ConfigRecord(config), nodes)
-        replies = [
-            self.api.reply(message, self._answer(message.content["config"], index))
-            for index, message in enumerate(sent)
-        ]
+        replies = []
+        for index, message in enumerate(sent):
+            tensors = [array.data for array in message.content["arrays"].values()]
+            client = self._answer(tensors, message.content["config"], index)
+            replies.append(self.api.reply(message, client))
         arrays, metrics = self.strategy.aggregate_train(number, replies)
         return arrays and {name: array.numpy() for name, array in arrays.items()}, metrics
 
@@ -73,7 +74,7 @@ class Federation:
         parameters, results = self.api.parameters(self.model), []
         sent = self.strategy.configure_fit(number, parameters, Nodes(self.clients))
         for index, (proxy, ins) in enumerate(sent):
-            client = self._answer(ins.config, index)
+            client = self._answer(ins.parameters.tensors, ins.config, index)
             reply = self.api.parameters(client.model), client.weight, client.metrics
             results.append((proxy, FitRes(Status(Code.OK, ""), *reply)))
         parameters, metrics = self.strategy.aggregate_fit(number, results, [])

@@ -1,7 +1,7 @@
 import json
 import math
+from dataclasses import asdict
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,11 +16,12 @@ from unbitrium_flwr.control import (
 )
 from unbitrium_flwr.control.controller import ControlState
 from unbitrium_flwr.control.presets import CONTROLLERS
-from unbitrium_flwr.control.small_start import small_start_scale
+from unbitrium_flwr.control.verdict import Memory
 
 signals = st.builds(
     Signal,
     drift=st.floats(0, 1e30) | st.floats(0, 2) | st.just(math.inf),
+    harm=st.sampled_from([0, 0, 0.3, 50, math.inf]),
     mean_square=st.floats(1e-300, 1e30),
     diverged_share=st.floats(0, 1),
     loss=st.floats(0, 10),
@@ -45,17 +46,37 @@ def test_every_controller_keeps_its_bounds_and_its_state_survives_json(name, rou
         assert sent["lr"] * sent.get("mu", 0) <= 0.5 + 1e-12
         discards = discards + 1 if state.decision.discard else 0
         assert discards <= controller.max_discards
-        saved = json.loads(json.dumps(state.to_dict(), allow_nan=False))
-        assert ControlState.from_dict(saved) == state
+        saved = json.loads(json.dumps(asdict(Memory(control=state)), allow_nan=False))
+        assert Memory.from_dict(saved).control == state
+
+
+@pytest.mark.parametrize("drift", [0.005, 0.05, 0.49, 0.5, 1, 1e9])
+def test_no_drift_alone_moves_the_default_policy(drift):
+    decision = TablePolicy()(Signal(drift=drift), Decision())
+    assert decision.is_neutral
+    assert not decision.discard
+
+
+@pytest.mark.parametrize(("harm", "lr_scale"), [(0.3, 1 / 4), (9, 1 / 4), (10, 1 / 8)])
+def test_harm_cuts_the_rate_by_its_size(harm, lr_scale):
+    decision = TablePolicy()(Signal(drift=0.01, harm=harm), Decision())
+    assert (decision.discard, decision.settings) == (True, (lr_scale, 1, None))
 
 
 @pytest.mark.parametrize(
-    ("drift", "discard", "lr_scale"),
-    [(0.005, 0, 1), (0.05, 0, 1), (0.49, 0, 1), (0.5, 1, 1 / 2), (1, 1, 1 / 4), (10, 1, 1 / 8)],
+    ("drifts", "discards"),
+    [
+        pytest.param([1e3 / 8, 0.9, 0.6], [0, 0, 0], id="a small start, in proportion and falling"),
+        pytest.param([2, 0.3], [1, 0], id="still unstable"),
+        pytest.param([0.3, 0.6], [0, 1], id="a relapse"),
+    ],
 )
-def test_the_default_policy_follows_the_table(drift, discard, lr_scale):
-    decision = TablePolicy()(Signal(drift=drift), Decision())
-    assert (decision.discard, decision.settings) == (discard, (lr_scale, 1, None))
+def test_after_harm_high_drift_is_discarded_unless_it_is_recovery(drifts, discards):
+    decision, seen = TablePolicy()(Signal(drift=0.01, harm=1e3), Decision()), []
+    for drift in drifts:
+        decision = TablePolicy()(Signal(drift=drift), decision)
+        seen.append(decision.discard)
+    assert seen == discards
 
 
 def test_moderate_drift_after_trouble_adds_a_gentle_mu_but_never_lowers_the_users():
@@ -68,18 +89,18 @@ def test_moderate_drift_after_trouble_adds_a_gentle_mu_but_never_lowers_the_user
 def test_the_other_levers_join_in_when_two_cuts_have_not_helped():
     decision = Decision()
     for _ in range(3):
-        decision = TablePolicy()(Signal(drift=0.6), decision)
-    assert decision.settings == (1 / 8, 1 / 2, 0.02)
+        decision = TablePolicy()(Signal(drift=0.6, harm=0.6), decision)
+    assert decision.settings == (1 / 64, 1 / 2, 0.04)
 
 
 @pytest.mark.parametrize(("lever", "place"), [("lr", 0), ("epochs", 1), ("mu", 2)])
 def test_each_lever_works_alone_and_returns_when_drift_calms(lever, place):
     policy, decision, neutral = TablePolicy(lever), Decision(), Decision().settings
     for drift in (3, 3, 3, 0.4):
-        decision = policy(Signal(drift=drift), decision)
+        decision = policy(Signal(drift=drift, harm=drift // 1), decision)
     moved = [now != own for now, own in zip(decision.settings, neutral, strict=True)]
     assert moved == [index == place for index in range(3)]
-    for _ in range(15):
+    for _ in range(400):
         decision = policy(Signal(drift=0.02), decision)
     assert decision.is_neutral
 
@@ -119,25 +140,3 @@ def test_bad_policies_are_refused():
         DriftController(TablePolicy)
     with pytest.raises(ValueError, match="NaN"):
         DriftController(lambda *_: Decision(mu=math.nan)).update(ControlState(), Signal(drift=0), 1)
-
-
-def test_small_starts_are_told_from_ordinary_ones():
-    rng = np.random.default_rng(0)
-
-    def layer(rows, columns):
-        return rng.uniform(-1, 1, (rows, columns)) / columns**0.5
-
-    small = {
-        "logistic": [layer(10, 784), np.zeros(10)],
-        "lora": [layer(8, 768), np.zeros((768, 8))] * 4 + [layer(2, 768)],
-        "tiny": [1e-3 * layer(200, 784), 1e-3 * layer(10, 200)],
-        "zero vector": [np.zeros(30)],
-    }
-    ordinary = {
-        "mlp": [layer(200, 784), np.zeros(200), layer(10, 200), np.zeros(10)],
-        "keras cnn": [layer(32, 27).T.reshape(3, 3, 3, 32), layer(10, 512).T],
-        "trained logistic": [20 * layer(10, 784)],
-    }
-    assert [name for name, model in (small | ordinary).items() if small_start_scale(model)] == [
-        *small
-    ]

@@ -5,10 +5,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from flwr.app import ConfigRecord, MetricRecord
+from flwr.app import ConfigRecord, MetricRecord, RecordDict
 
 from tests.control.federation import START, Federation, descend, distance_to_optimum
-from tests.strategies.harness import Client, MessageApi, Nodes, bits, record
+from tests.strategies.harness import Client, MessageApi, Nodes, bits, record, to_bytes
 from unbitrium_flwr import DriftController
 from unbitrium_flwr.control import ConfigKeys, Decision, TablePolicy
 
@@ -32,10 +32,8 @@ def test_a_healthy_run_is_untouched_bit_for_bit(api):
 @pytest.mark.parametrize("lr", [3.0, 80.0, 1e3])
 @pytest.mark.parametrize("inner", [{}, {"cls": "FedProx", "proximal_mu": 0.1}])
 def test_a_diverging_run_is_rescued(api, lr, inner):
-    run = Federation(api, steered(api, api.make(**inner))).play(1, at(lr))
-    assert bits(run.model) == bits(START)
-    assert run.history[0]["control-discarded"] == 1
-    run.play(25, at(lr))
+    run = Federation(api, steered(api, api.make(**inner))).play(26, at(lr))
+    assert any(run.series("control-discarded"))
     assert run.strategy.stop_reason is None
     assert distance_to_optimum(run.model) < 0.1
 
@@ -47,18 +45,18 @@ def test_a_run_whose_clients_all_overflow_is_rescued(api):
 
 
 def test_a_users_schedule_is_scaled_and_their_config_is_not_changed(api):
-    configs = {number: {"lr": 8.0 / number, "local-epochs": 5} for number in range(1, 6)}
+    configs = {number: {"lr": 80.0 / number, "local-epochs": 5} for number in range(1, 6)}
     run = Federation(api, steered(api)).play(5, configs.get)
     scales = [1, *run.series("control-lr-scale")[:-1]]
     assert min(scales) < 1
-    assert [c["lr"] for c in run.configs] == [8.0 / n * s for n, s in enumerate(scales, 1)]
-    assert [config["lr"] for config in configs.values()] == [8.0 / n for n in configs]
+    assert [c["lr"] for c in run.configs] == [80.0 / n * s for n, s in enumerate(scales, 1)]
+    assert [config["lr"] for config in configs.values()] == [80.0 / n for n in configs]
 
 
 def test_clients_that_hold_their_own_rate_get_a_factor(api):
-    run = Federation(api, steered(api), partial(descend, lr=8.0)).play(6)
-    assert run.configs[1]["lr-scale"] == 1 / 8
-    assert "lr" not in run.configs[1]
+    run = Federation(api, steered(api), partial(descend, lr=8.0)).play(8)
+    assert run.configs[3]["lr-scale"] == 1 / 8
+    assert "lr" not in run.configs[3]
     assert distance_to_optimum(run.model) < 0.1
 
 
@@ -77,9 +75,24 @@ def test_mu_has_the_name_of_each_api_and_keys_can_be_renamed(api):
     assert run.history[1]["control-confirmed"] == 1
 
 
-def test_other_band_edges_move_the_controller(api):
-    run = Federation(api, steered(api, band_edges=(0.001, 0.01, 0.1, 0.2))).play(1, at(0.2))
-    assert run.series("control-discarded") == [1]
+@pytest.mark.parametrize(("lever", "sent"), [("epochs", 2), ("mu", 0.04)])
+def test_the_severity_table_drives_mu_and_epochs_for_those_who_choose_it(api, lever, sent):
+    controller, edges = DriftController(TablePolicy(lever)), (0.001, 0.01, 0.05, 0.1)
+    run = Federation(api, steered(api, controller=controller, band_edges=edges)).play(2, at(0.2, 4))
+    assert run.series("drift-severity")[0] == 4
+    assert run.series("control-discarded") == [0, 0]
+    assert sent in {value for key, value in run.configs[1].items() if lever in key}
+
+
+@pytest.mark.parametrize("inner", ["FedAvgM", "FedAdam"])
+def test_a_server_optimiser_goes_back_with_the_model(api, inner):
+    def federation():
+        options = {"server_momentum": 0.5} if inner == "FedAvgM" else {"eta": 0.02}
+        return Federation(api, steered(api, api.make(inner, START, **options)))
+
+    run = federation().play(1, at(0.3)).play(1, at(20.0, 400)).play(40, at(0.3))
+    assert run.series("control-discarded")[:3] == [0, 1, 0]
+    assert distance_to_optimum(run.model) < 0.05
 
 
 @pytest.mark.parametrize("inner", ["FedAvgM", "FedAdam"])
@@ -97,11 +110,10 @@ def test_a_discarded_round_leaves_a_stateful_strategy_untouched(api, inner):
     assert final_model([0.1, 0.1, 9.0, 0.1]) == final_model([0.1, 0.1, 0.1])
 
 
-@pytest.mark.parametrize("value", [1e6, np.nan, 3.0])
-def test_one_wild_client_neither_throttles_nor_stalls(api, value):
+def test_one_broken_client_neither_throttles_nor_stalls(api):
     def train(model, config, index):
         if index == 5:
-            wild = {name: np.full_like(array, value) for name, array in model.items()}
+            wild = {name: np.full_like(array, np.nan) for name, array in model.items()}
             return Client(wild, 10**6, descend(model, config, index).metrics)
         return descend(model, config, index)
 
@@ -112,27 +124,56 @@ def test_one_wild_client_neither_throttles_nor_stalls(api, value):
     assert bits(run.model) == bits(without.model)
 
 
+def test_a_large_client_far_from_the_others_is_kept(api):
+    def train(model, config, index):
+        return Client(
+            {name: a + (0.001 if index else 2) for name, a in model.items()}, 1 if index else 300
+        )
+
+    run = Federation(api, steered(api), train).play(5, at(0.2))
+    assert run.series("drift-rejected") == run.series("control-discarded") == [0] * 5
+    assert run.model["a"] == pytest.approx(1 + 5 * 600.005 / 305)
+
+
 def test_clients_that_obey_without_confirming_are_steered_all_the_same(api):
     run = Federation(api, steered(api), partial(descend, confirm=False)).play(12, at(5e3))
     assert not any(run.series("control-ignored"))
     assert distance_to_optimum(run.model) < 0.1
 
 
-def test_ignoring_clients_are_named_and_rounds_are_not_discarded_forever(api, caplog):
-    def stubborn(model, config, index):
-        return Client({name: 1.6 * array for name, array in model.items()})
-
-    run = Federation(api, steered(api), stubborn).play(6, at(0.1))
-    assert run.series("control-discarded") == [1, 1, 1, 0, 0, 0]
-    assert run.series("control-ignored") == [0, 0, 0, 1, 1, 1]
-    assert caplog.text.count("the clients ignore its settings") == 1
-
-
-def test_ignoring_clients_that_explode_stop_the_run_with_its_good_model(api):
-    run = Federation(api, steered(api), partial(descend, obey=False, lr=8.0)).play(8, at(8.0))
+def test_ignoring_clients_that_explode_are_named_and_the_run_stops_with_its_good_model(api, caplog):
+    run = Federation(api, steered(api), partial(descend, obey=False, lr=8.0))
+    for _ in range(12):
+        run.play(1, at(8.0))
+        assert (
+            len(run.history) == 1
+            or run.history[-1].get("control-ignored")
+            or bits(run.model) == bits(START)
+        )
     assert "ignore" in run.strategy.stop_reason
+    assert caplog.text.count("the clients ignore its settings") == 1
     assert bits(run.model) == bits(START)
-    assert len(run.configs) == 4
+
+
+def test_obedient_clients_draw_no_warning_and_confirm_their_own_message(warnings):
+    api = MessageApi()
+
+    class OwnRates(api.flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            messages = list(super().configure_train(server_round, arrays, config, grid))
+            for k, message in enumerate(messages, 1):
+                message.content = RecordDict(
+                    {"arrays": arrays, "config": ConfigRecord({"lr": k / 20})}
+                )
+            return messages
+
+    halving = DriftController(lambda *_: Decision(lr_scale=0.5))
+    run = Federation(api, steered(api, OwnRates(), halving)).play(3)
+    assert (run.series("control-confirmed"), warnings()) == ([1, 1, 1], [])
+    Federation(api, steered(api, controller=halving), partial(descend, confirm=False)).play(
+        3, at(0.2)
+    )
+    assert warnings() == []
 
 
 @pytest.mark.parametrize(("lr", "epochs"), [(8.0, 5), (2.3, 5), (20.0, 400)])
@@ -142,20 +183,56 @@ def test_without_a_controller_an_explosion_stops_with_the_last_good_model(api, l
     run.play(30, at(lr, epochs))
     assert run.strategy.stop_reason
     assert run.series("drift-stopped").count(1) == 1
-    assert len(run.configs) < 12
+    assert len(run.configs) < 20
     if lr > 3:
         assert bits(run.model) == bits(good)
     assert distance_to_optimum(run.model) < 1
 
 
-def test_a_net_that_explodes_once_and_dies_is_stopped(api):
-    def dying(model, config, index):
-        return Client({n: a + (1e3 if abs(a).max() < 2 else 1e-3) for n, a in model.items()})
+@pytest.mark.parametrize("controller", [None, DriftController()])
+@pytest.mark.parametrize("clients", [1, 6])
+@pytest.mark.parametrize(("lr", "bad_rounds"), [(8.0, 1), (8.0, 2), (80.0, 1), (1e30, 1)])
+def test_a_run_that_blows_up_at_its_end_returns_a_good_model_and_says_so(
+    api, caplog, controller, clients, lr, bad_rounds
+):
+    caplog.set_level(logging.INFO, logger="flwr")
+    run = Federation(api, api.wrap(api.make(), controller=controller), clients=clients)
+    good = run.play(3, at(0.05)).model
+    assert bits(run.play(bad_rounds, at(lr)).model) == bits(good)
+    assert "exploded" in caplog.text
 
-    run = Federation(api, api.wrap(api.make()), dying).play(6)
-    assert run.series("drift-severity")[:3] == [4, 0, 0]
-    assert run.series("drift-stopped")[2] == 1
-    assert bits(run.model) == bits(START)
+
+def test_a_smaller_jump_is_withheld_only_from_a_model_that_had_come_to_rest(api):
+    def jumping(model, config, index):
+        return Client({name: a * config["factor"] for name, a in model.items()})
+
+    for factors, withheld in (([1.5, 1.05, 50], 1), ([1.01, 1.01, 50], None)):
+        run = Federation(api, api.wrap(api.make()), jumping)
+        run.play(3, lambda number, factors=factors: {"factor": factors[number - 1]})
+        assert run.history[-1].get("drift-withheld") == withheld
+
+
+def test_training_goes_on_from_a_withheld_model_and_ends_as_in_stock(api):
+    def rates(number):
+        return at(20.0 if number == 2 else 0.5)(number)
+
+    plain = Federation(api, api.wrap(api.make(), early_stopping=False)).play(10, rates)
+    watched = Federation(api, api.wrap(api.make())).play(10, rates)
+    assert watched.series("drift-withheld")[:3] == [None, 1, 1]
+    assert bits(watched.model) == bits(plain.model)
+
+
+@pytest.mark.parametrize(("losses", "discards"), [([1, 1, 1e3, 1e3], 1), ([1, 1, 1e3, 3], 0)])
+def test_a_loss_that_explodes_and_does_not_recover_is_harm(api, losses, discards):
+    def train(model, config, index):
+        factor = 5 if config["step"] == 2 else 1.01
+        return Client(
+            {n: factor * a for n, a in model.items()}, 1, {"loss": losses[config["step"]]}
+        )
+
+    run = Federation(api, steered(api), train).play(4, lambda number: {"step": number - 1})
+    assert sum(run.series("control-rolled-back")) == discards
+    assert run.model["a"] == pytest.approx(1.01**2 * (1 if discards else 5.05))
 
 
 def test_early_stopping_can_be_turned_off(api):
@@ -185,20 +262,21 @@ def test_growing_out_of_small_weights_is_neither_stopped_nor_throttled(api, star
 
 def test_divergence_from_zero_weights_is_still_caught(api):
     zeros = {name: np.zeros_like(array) for name, array in START.items()}
-    rescued = Federation(api, steered(api), model=zeros).play(8, at(8.0))
+    rescued = Federation(api, steered(api), model=zeros).play(12, at(8.0))
     assert distance_to_optimum(rescued.model) < 0.1
     stopped = Federation(api, api.wrap(api.make()), model=zeros).play(8, at(8.0))
     assert stopped.strategy.stop_reason
     assert bits(stopped.model) == bits(zeros)
 
 
-def test_a_single_reply_steers_nothing_because_that_would_reveal_its_drift(api):
+def test_a_single_reply_steers_nothing_short_of_harm_because_that_would_reveal_its_drift(api):
     inner = api.make() if api.name == "message" else api.make(min_fit_clients=1)
-    run = Federation(api, steered(api, inner), clients=1).play(2, at(2.5))
-    assert run.series("control-lr-scale") == [1, 1]
+    mu_only = DriftController(TablePolicy("mu"))
+    run = Federation(api, steered(api, inner, mu_only), clients=1).play(2, at(2.1))
+    assert run.series("control-mu") == [0, 0]
 
 
-@pytest.mark.parametrize("controller", [None, DriftController()])
+@pytest.mark.parametrize("controller", [None, DriftController(), DriftController.auto()])
 @pytest.mark.parametrize("pause", range(1, 6))
 def test_a_restored_state_continues_exactly(api, controller, pause):
     def rates(number):
@@ -217,20 +295,45 @@ def test_a_restored_state_continues_exactly(api, controller, pause):
 
 def test_each_decision_is_one_log_line(api, caplog):
     caplog.set_level(logging.INFO, logger="flwr")
-    Federation(api, steered(api)).play(2, at(8.0))
+    Federation(api, steered(api)).play(4, at(8.0))
     assert [line for line in caplog.messages if line.startswith("Controller")] == [
-        "Controller, round 1: Severe drift; round discarded; next: lr x0.125",
-        "Controller, round 2: Moderate drift; round kept; next: lr x0.125, mu 0.01",
+        "Controller, round 1: Severe drift; round kept; next: your own settings",
+        "Controller, round 2: Severe drift; round kept; next: your own settings",
+        "Controller, round 3: the model exploded; round discarded, and the last good model is "
+        "back; next: lr x0.125",
+        "Controller, round 4: Moderate drift; round kept; next: lr x0.125, mu 0.01",
     ]
 
 
-def test_steering_around_differential_privacy_needs_consent(api):
-    private = api.flower.DifferentialPrivacyServerSideFixedClipping(api.make(), 0.01, 1.0, 6)
-    with pytest.raises(ValueError, match="allow_dp=True"):
-        steered(api, private)
-    allowed = steered(api, private, DriftController(allow_dp=True))
-    assert Federation(api, allowed).play(1, at(8.0)).series("control-discarded") == [1]
-    assert Federation(api, api.wrap(private)).play(5, at(8.0)).strategy.stop_reason is None
+def test_the_log_gives_the_severity_and_no_advice(api, caplog):
+    caplog.set_level(logging.INFO, logger="flwr")
+    Federation(api, api.wrap(api.make())).play(1, at(1e-4))
+    assert "| Minimal |" in caplog.text
+    assert "FedAvg works" not in caplog.text
+
+
+@pytest.mark.parametrize("held", [None, START])
+def test_a_state_of_version_1_goes_on_with_its_settings(api, held):
+    decision = {"discard": False, "lr_scale": 0.25, "epochs_scale": 1.0, "mu": 0.01, "memory": {}}
+    watch = {"small_start": 0.0, "allowance": None, "unproven": False, "strikes": 0}
+    steering = {
+        "watch": watch | {"reference": held and 5.6},
+        "control": {
+            "decision": decision,
+            "discards": 0,
+            "first_discarded_drift": None,
+            "gave_up": False,
+            "ignored": False,
+        },
+        "clients-lr": 0.8,
+        "vitals": {"share": 0.0, "sagging_rounds": 0},
+        "stop-reason": None,
+    }
+    run = Federation(api, steered(api))
+    fallback = held and {name: to_bytes(array) for name, array in held.items()}
+    run.strategy.load_state_dict({"version": 1, "baseline": None, "steering": steering}, fallback)
+    assert run.strategy.fallback == fallback
+    assert run.play(1, at(0.8)).configs[0]["lr"] == 0.2
 
 
 def test_start_returns_early_with_the_last_good_model_and_the_rounds_so_far():

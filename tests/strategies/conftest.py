@@ -17,5 +17,5 @@ def warnings(caplog):
     return lambda: [
         record.getMessage()
         for record in caplog.records
-        if record.levelno >= logging.WARNING and record.module == "report"
+        if record.levelno >= logging.WARNING and record.module == "reporting"
     ]

@@ -78,7 +78,7 @@ def test_float16_drift_does_not_overflow(api):
 )
 def test_extreme_magnitudes(api, size, dtype, old, new):
     model, moved = {"w": np.full(size, old, dtype)}, {"w": np.full(size, new, dtype)}
-    result, metrics = average(api, model, [Client(moved, weight) for weight in (1, 2, 3, 7)])
+    result, metrics = average(api, model, [Client(moved, weight) for weight in (1, 2, 3, 7, 9)])
     np.testing.assert_allclose(result["w"], moved["w"], rtol=1e-6)
     expected = {"drift-mean": abs(new - old) * size**0.5, "drift-dissimilarity": 1}
     assert_reports(metrics, expected | {"relative-drift-max": abs(new / old - 1)})
@@ -129,7 +129,7 @@ def test_any_round_matches_a_float64_reference(data):
     shapes = [(2,), *draw(st.lists(st.sampled_from(SHAPES), max_size=3))]
     model = {f"p{k}": np.asarray(scale * rng.normal(size=s), dtype) for k, s in enumerate(shapes)}
     step = scale * draw(st.sampled_from([0.01, 1.0, 100.0]))
-    good = trained(model, draw(st.integers(4, 12)), rng.integers(99), step)
+    good = trained(model, draw(st.integers(5, 12)), rng.integers(99), step)
     good[0].weight = draw(st.sampled_from([0, 0.5, 10**6]))
     for client in good[: draw(st.integers(0, 4))]:
         encoding = draw(st.sampled_from([dtype, dtype.newbyteorder(), "f8"]))
@@ -201,7 +201,7 @@ def test_drift_by_layer_and_choice_of_layers(api):
 
 def test_tied_matrices_count_once(api):
     model = small_model()
-    clients = trained(model, 4)
+    clients = trained(model, 5)
     expected = reference(model, clients)[1]
     for arrays in (model, *(client.model for client in clients)):
         arrays["decoder"] = arrays["w"]
@@ -217,10 +217,10 @@ def test_dissimilarity_is_the_number_of_orthogonal_clients_at_any_scale(api, ste
 
 
 def test_what_is_undefined_is_not_reported(api):
-    clients = [Client({"w": np.full(4, sign)}) for sign in (1.0, -1.0, 1.0, -1.0)]
+    clients = [Client({"w": np.full(4, sign)}) for sign in (1.0, -1.0) * 4]
     _, metrics = average(api, {"w": np.zeros(4)}, clients)
     drift = {"drift-mean": 2, "drift-max": 2, "drift-std": 0}
-    assert metrics == drift | {"drift-clients": 4, "drift-rejected": 0, "drift-failed": 0}
+    assert metrics == drift | {"drift-clients": 8, "drift-rejected": 0, "drift-failed": 0}
 
 
 def large_round():
@@ -234,7 +234,7 @@ def test_worker_threads_change_no_bit(monkeypatch):
     clients[3].model["single"][1_200_000] = np.nan
     results = []
     for count in (1, 3):
-        monkeypatch.setattr("unbitrium_flwr.strategies.sweep.worker_count", lambda *_, n=count: n)
+        monkeypatch.setattr("unbitrium_flwr.metrics.comparison.worker_count", lambda *_, n=count: n)
         result, metrics = average(MESSAGE, model, clients)
         results.append((bits(result), metrics))
     assert results[0] == results[1]

@@ -96,7 +96,7 @@ def test_a_bad_weight_is_rejected(api, weight):
 
 def test_all_weights_zero_keeps_the_model_and_says_why(api, warnings):
     model = small_model()
-    result, _ = average(api, model, [Client(c.model, 0) for c in trained(model, 4)])
+    result, _ = average(api, model, [Client(c.model, 0) for c in trained(model, 5)])
     assert result is None
     assert "weight (number of examples) of 0" in warnings()[0]
 
@@ -117,10 +117,47 @@ def test_a_key_that_everyone_leaves_out_keeps_its_value(api, left_out):
     assert_reports(metrics, drift)
 
 
-def test_a_short_list_that_could_be_paired_in_two_ways_is_rejected(warnings):
+def test_a_short_list_that_could_be_paired_in_two_ways_replaces_the_model_as_in_stock():
     model = {"a": np.zeros(3), "b": np.zeros(3)}
-    assert average(FIT, model, [Client({"b": np.ones(3)})] * 4)[0] is None
-    assert "do not tell which" in warnings()[0]
+    parameters, _ = FIT.prepare(FIT.wrap(FIT.make()), model, [Client({"b": np.ones(3)})] * 4)()
+    assert parameters.tensors == [to_bytes(np.ones(3))]
+
+
+@pytest.mark.parametrize("inner", ["FedAvg", "FedMedian"])
+@pytest.mark.parametrize(
+    "returned",
+    [
+        {"w": np.ones((1, 3)), "b": np.ones(1)},
+        {"renamed": np.ones((4, 3)), "b": np.ones(4), "head": np.ones((2, 4))},
+    ],
+)
+def test_another_model_that_all_agree_on_replaces_the_old_one_whole(inner, returned):
+    assert bits(
+        average(MESSAGE, {"w": np.zeros((4, 3)), "b": np.zeros(4)}, [Client(returned)] * 3, inner)[
+            0
+        ]
+    ) == bits(returned)
+
+
+@pytest.mark.parametrize("odd", [lambda a: a.astype("i1"), lambda a: a[:1]])
+def test_replies_that_match_outvote_any_number_that_do_not(api, odd):
+    model = small_model()
+    good = trained(model, 2)
+    others = [Client({name: odd(array) for name, array in model.items()})] * 7
+    result, metrics = average(api, model, good + others)
+    assert_models_close(result, reference(model, good)[0])
+    assert metrics["drift-rejected"] == 7
+
+
+def test_replies_that_neither_match_nor_agree_are_all_rejected(api):
+    clients = [Client({"w": np.ones(size)}) for size in (1, 1, 2, 2)]
+    result, metrics = average(api, {"w": np.zeros(3)}, clients)
+    assert (result, metrics["drift-rejected"]) == (None, 4)
+
+
+def test_whole_numbers_from_all_clients_are_not_rounded_into_a_float_model(api):
+    clients = [Client({"w": np.array([n, 0], "i1")}) for n in (1, 2)]
+    assert average(api, {"w": np.zeros(2, F32)}, clients)[0]["w"].tolist() == [1.5, 0]
 
 
 @pytest.mark.parametrize("keys", [["w", "b"], ["w", "b", "head", "extra"], [], ["extra"]])
@@ -167,10 +204,7 @@ def test_errors_and_time_outs_are_counted_and_logged(api, warnings):
         {"records": {"arrays": None}},
         {"records": {"metrics": None}},
         {"records": {"arrays": MetricRecord({"x": 1})}},
-        {"records": {"more": MetricRecord({"x": 1})}},
         {"records": {"arrays": ArrayRecord({"b": Array("float32", (4,), "torch", GOOD)})}},
-        {"metrics": {}},
-        {"metrics": {"train_loss": [1.0], "norm_bit": 1, "dpfedavg_norm_bit": 1}},
     ],
 )
 def test_missing_or_odd_records_are_rejected(inner, change):
@@ -183,15 +217,36 @@ def test_missing_or_odd_records_are_rejected(inner, change):
 
 
 @pytest.mark.parametrize("inner", ["FedAvg", "FedAdam"])
-def test_what_only_one_client_adds_is_ignored(inner):
+def test_odd_metrics_and_records_cost_no_client_its_model_or_its_other_metrics(inner):
     model = small_model()
-    clients = trained(model, 5)
-    expected, expected_metrics = average(MESSAGE, model, clients, inner)
-    clients[0].metrics["debug"] = 1.0
+    clients = [
+        Client(c.model, 1, {"loss": float(k), "f1": 0.5}) for k, c in enumerate(trained(model, 6))
+    ]
+    expected, _ = average(MESSAGE, model, clients, inner)
+    clients[0].metrics = {"loss": np.nan, "f1": 0.2, "debug": 7.0}
     clients[1].records = {"arrays": None, "renamed": record(clients[1].model)}
-    clients[2].records = {"more": record({"x": b"junk"})}
+    clients[2].records = {"more": record({"x": b"junk"}), "stats": MetricRecord({"x": 1})}
+    clients[3].metrics = {"loss": [1.0], "f1": 0.8}
+    clients[4].metrics = {}
     result, metrics = average(MESSAGE, model, clients, inner)
-    assert (bits(result), metrics) == (bits(expected), expected_metrics)
+    assert bits(result) == bits(expected)
+    assert_reports(metrics, {"loss": 8 / 3, "f1": 0.5, "debug": 7, "x": 1, "drift-rejected": 0})
+
+
+@pytest.mark.parametrize("inner", ["FedAvgM", "FedAdam", "FedYogi", "QFedAvg"])
+def test_no_server_optimiser_moves_normalisation_statistics(inner):
+    options = {"FedAvgM": {"server_momentum": 0.9}, "QFedAvg": {"client_learning_rate": 0.1}}
+    strategy = MESSAGE.wrap(MESSAGE.make(inner, **options.get(inner, {})))
+    model = {"w": np.ones(2), "bn.running_var": np.ones(2), "bn.num_batches_tracked": np.array(0)}
+    for number in (1, 2):
+        returned = {"w": model["w"] + 0.1, "bn.num_batches_tracked": np.array(50 * number)}
+        clients = [
+            Client(returned | {"bn.running_var": np.full(2, variance)}, weight, {"train_loss": 1.0})
+            for variance, weight in ((0.001, 3), (0.005, 1))
+        ]
+        model, _ = MESSAGE.run(strategy, model, clients, number)
+        assert model["bn.running_var"] == pytest.approx([0.002] * 2)
+        assert model["bn.num_batches_tracked"] == 50 * number
 
 
 @pytest.mark.parametrize("inner", ["FedAvg", "FedMedian"])

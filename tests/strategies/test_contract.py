@@ -99,6 +99,8 @@ CASES = [
     if name == "subclass" or hasattr(api.flower, name)  # old releases lack some
 ]
 every_strategy = pytest.mark.parametrize(("api", "build"), CASES)
+FLOWERS = [case for case in CASES if case.values[1] is not halving]
+flowers_strategies = pytest.mark.parametrize(("api", "build"), FLOWERS)
 
 
 def run(api, strategy, model, clients, number=1):
@@ -115,7 +117,7 @@ def test_no_shipped_strategy_is_left_out(api):
 @every_strategy
 def test_good_replies_give_the_inner_strategys_model_and_the_true_drift(api, build):
     model = small_model()
-    alone, wrapped = build(api, model), api.wrap(build(api, model))
+    alone, wrapped = build(api, model), api.wrap(build(api, model), exact_drift=True)
     for number in (1, 2, 3):
         clients = trained(model, COUNT, seed=number)
         expected, own_metrics = run(api, alone, model, clients, number)
@@ -136,11 +138,13 @@ def test_bad_replies_change_nothing(api, build):
         Client(spare.model, -3, spare.metrics),
     ]
     clean, dirty = (api.wrap(build(api, model)) for _ in range(2))
-    if hasattr(dirty, "num_sampled_clients"):
-        dirty.inner.num_sampled_clients += len(bad)
-    expected, _ = run(api, clean, model, good)
     result, metrics = run(api, dirty, model, bad + good)
-    assert bits(result) == bits(expected)
+    if hasattr(dirty, "num_sampled_clients"):  # where they count as updates of zero
+        weights = 5, 5, sorted(client.weight for client in good)[COUNT // 2]
+        unmoved = [Client(model, weight, dict.fromkeys(spare.metrics, 0)) for weight in weights]
+        assert_models_close(result, run(api, clean, model, good + unmoved)[0])
+    else:
+        assert bits(result) == bits(run(api, clean, model, good)[0])
     assert (metrics["drift-clients"], metrics["drift-rejected"]) == (COUNT, 3)
 
 
@@ -157,16 +161,16 @@ def test_order_of_replies_changes_no_bit(api, build):
         assert (bits(result), metrics) == (bits(expected), expected_metrics)
 
 
-@every_strategy
+@flowers_strategies
 def test_counters_stay_integers_and_unreturned_arrays_stay_put(api, build):
     model = small_model() | {"steps": np.array([7, 7]), "frozen": np.ones(5, np.float32)}
     clients = trained(model, COUNT)
     for client in clients:
         del client.model["frozen"]
-    result, metrics = run(api, api.wrap(build(api, model)), model, clients)
+    result, metrics = run(api, api.wrap(build(api, model), exact_drift=True), model, clients)
     assert result["steps"].dtype == np.int64
     assert_reports(metrics, reference(model, clients, ["w", "b", "head"])[1])
-    assert (result["frozen"] == (0.5 if build is halving else 1)).all()
+    assert (result["frozen"] == 1).all()
 
 
 @every_strategy
@@ -177,7 +181,7 @@ def test_a_round_without_weight_or_replies_keeps_the_model(api, build):
         assert run(api, api.wrap(build(api, model)), model, clients)[0] is None
 
 
-@every_strategy
+@flowers_strategies
 def test_one_client_with_odd_metrics_or_no_weight_crashes_nothing(api, build):
     model = small_model()
     for change in (
@@ -194,7 +198,7 @@ def test_one_client_with_odd_metrics_or_no_weight_crashes_nothing(api, build):
         assert all(np.isfinite(array).all() for array in (result or {}).values())
 
 
-@pytest.mark.parametrize("build", [c.values[1] for c in CASES if c.values[0] is MESSAGE])
+@pytest.mark.parametrize("build", [c.values[1] for c in FLOWERS if c.values[0] is MESSAGE])
 def test_arrays_are_paired_by_name(build):
     model = {name: np.full(3, k, np.float32) for k, name in enumerate("abc")}
     clients = trained(model, COUNT)

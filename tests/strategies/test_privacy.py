@@ -5,12 +5,11 @@ import json
 import logging
 import re
 from types import FunctionType, ModuleType
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from tests.strategies.harness import APIS, Client, assert_reports, reference, small_model, trained
+from tests.strategies.harness import Client, assert_reports, reference, small_model, trained
 
 COUNTS = {"drift-clients", "drift-rejected", "drift-failed"}
 MEANS = {"drift-mean", "relative-drift-mean", "drift-severity"}
@@ -23,7 +22,7 @@ def drift_keys(metrics):
 
 
 @pytest.mark.parametrize(
-    ("count", "expected"), [(1, COUNTS), (2, COUNTS | MEANS), (3, COUNTS | MEANS)]
+    ("count", "expected"), [(1, COUNTS), (2, COUNTS | MEANS), (4, COUNTS | MEANS)]
 )
 def test_few_replies_reveal_less_and_the_log_says_so_once(api, warnings, count, expected):
     model, strategy = small_model(), api.wrap(api.make(), by_layer=True)
@@ -34,7 +33,7 @@ def test_few_replies_reveal_less_and_the_log_says_so_once(api, warnings, count, 
 
 
 @pytest.mark.parametrize(
-    ("count", "options"), [(4, {}), (2, {"min_clients": 2}), (1, {"min_clients": 1})]
+    ("count", "options"), [(5, {}), (2, {"min_clients": 2}), (1, {"min_clients": 1})]
 )
 def test_everything_is_reported_from_the_threshold_on(api, count, options):
     model = small_model()
@@ -60,7 +59,7 @@ def numbers_in(*roots):
 
 
 @pytest.mark.parametrize("inner", ["FedAvg", "FedMedian"])
-@pytest.mark.parametrize("count", [1, 2, 3, 6])
+@pytest.mark.parametrize("count", [1, 2, 4, 6])
 def test_nothing_emitted_or_kept_holds_a_clients_drift(
     api, inner, count, caplog, capfd, tmp_path, monkeypatch
 ):
@@ -82,7 +81,7 @@ def test_nothing_emitted_or_kept_holds_a_clients_drift(
         return any(np.isclose(emitted, form, rtol=6e-4, atol=0).any() for form in forms)
 
     # Finding the max, where it is reported, shows that the search works.
-    assert [leaks(drift) for drift in drifts] == [False] * (count - 1) + [count >= 4]
+    assert [leaks(drift) for drift in drifts] == [False] * (count - 1) + [count >= 5]
     assert not list(tmp_path.iterdir())
 
 
@@ -108,31 +107,3 @@ def test_normalising_across_rounds_hides_magnitudes_and_resumes(api, caplog):
 def test_a_foreign_state_is_refused(api, state):
     with pytest.raises(ValueError, match="state"):
         api.wrap(api.make()).load_state_dict(state)
-
-
-def test_one_odd_weight_does_not_crash_a_privacy_accountant():
-    accounting = pytest.importorskip("flwr.supercore.privacy_accounting")
-    accountant = Mock()
-    accountant.config = Mock(
-        sampling_method=accounting.SamplingMethod.NO_AMPLIFICATION,
-        population_size=4,
-        max_epsilon=None,
-    )
-    api, model = APIS[0], small_model()
-    inner = api.flower.DifferentialPrivacyServerSideFixedClipping(
-        api.make(), 1.0, 1.0, 4, accountant=accountant
-    )
-    clients = [Client(c.model, w) for c, w in zip(trained(model, 4), (1, 1, 1, 7), strict=True)]
-    result, metrics = api.run(api.wrap(inner), model, clients)
-    assert (result, metrics["drift-rejected"]) == (None, 1)  # Flower skips a short round
-    accountant.compose.assert_not_called()
-
-
-def test_rejections_do_not_weaken_differential_privacy(api, warnings):
-    model = {"w": np.zeros(20_000)}
-    inner = api.flower.DifferentialPrivacyServerSideFixedClipping(api.make(), 1.0, 1.0, 10)
-    clients = [Client({"w": np.full(20_000, 1e-5)})] * 5 + [Client({"w": b""})] * 5
-    result, _ = api.run(api.wrap(inner), model, clients)
-    assert result["w"].std() == pytest.approx(1 / 5, rel=0.05)
-    assert inner.num_sampled_clients == 10
-    assert "outside the differential-privacy guarantee" in warnings()[0]

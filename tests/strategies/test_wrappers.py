@@ -14,7 +14,7 @@ from flwr.client import NumPyClient
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
-from flwr.server import LegacyContext, ServerConfig
+from flwr.server import LegacyContext, Server, ServerConfig, SimpleClientManager
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg, Result
 
@@ -151,7 +151,7 @@ def test_custom_keys_and_metric_functions():
         return MetricRecord({"most": max(content["stats"][key] for content in contents)})
 
     inner = MESSAGE.make(arrayrecord_key="net", weighted_by_key="n", train_metrics_aggr_fn=most)
-    clients = trained(MODEL, 4)
+    clients = trained(MODEL, 5)
     for client in clients:
         own = {"net": record(client.model), "stats": MetricRecord({"n": client.weight})}
         client.records = {"arrays": None, "metrics": None, **own}
@@ -172,7 +172,7 @@ def test_a_subclass_that_only_samples_gets_the_single_pass(monkeypatch):
             doubled = record({name: array.numpy() * 2 for name, array in arrays.items()})
             return super().configure_train(server_round, doubled, config, grid)
 
-    clients = [Client({name: array * 2 for name, array in MODEL.items()})] * 4
+    clients = [Client({name: array * 2 for name, array in MODEL.items()})] * 5
     aggregate = MESSAGE.prepare(DriftStrategy(SendsDouble()), MODEL, clients)
     monkeypatch.delattr(Array, "numpy")  # which stock aggregation needs
     assert aggregate()[1]["drift-max"] == 0
@@ -190,8 +190,8 @@ def test_aggregation_that_was_set_on_an_instance_is_not_bypassed():
 def test_a_result_that_is_not_finite_does_not_become_the_model(warnings):
     inner = FedAvg()
     inner.aggregate_train = lambda *_: (record(MODEL | {"b": np.full(4, np.nan)}), None)
-    assert MESSAGE.run(DriftStrategy(inner), MODEL, trained(MODEL, 4))[0] is None
-    assert "'b' holds NaN" in warnings()[0]
+    assert MESSAGE.run(DriftStrategy(inner), MODEL, trained(MODEL, 5))[0] is None
+    assert "result holds NaN" in warnings()[0]
 
 
 def test_a_subclass_that_needs_no_weights_gets_replies_without_them():
@@ -239,7 +239,7 @@ class WithControl(FedAvg):
 
 @pytest.mark.parametrize(
     "control",
-    [{"c": np.array([1, np.inf])}, {"c": np.ones(3)}, {"c": b""}, {"d": np.ones(2)}, None],
+    [{"c": np.array([1, np.inf])}, {"c": b""}],
 )
 def test_a_second_array_record_is_screened_and_passed_on(control):
     controls = [{"c": np.full(2, float(k))} for k in range(3)] + [control]
@@ -318,6 +318,26 @@ def test_a_run_survives_bad_rounds(bad_rounds):
     assert result.train_metrics_clientapp[min(bad_rounds)]["drift-failed"] == 4
 
 
+@pytest.mark.parametrize(("rounds", "tried"), [(1, 1), (3, 3), (1000, 5)])
+def test_a_fit_api_run_in_which_every_client_fails_is_a_failure(rounds, tried):
+    def fit(ins, timeout, group_id):
+        raise OSError("the data is missing")
+
+    clients = SimpleClientManager()
+    for cid in "ab":
+        clients.register(SimpleNamespace(cid=cid, fit=fit))
+    strategy = LegacyDriftStrategy(FIT.make(model=MODEL, fraction_evaluate=0.0))
+    with pytest.raises(RuntimeError, match=rf"all {tried} round.*the data is missing"):
+        Server(client_manager=clients, strategy=strategy).fit(rounds, None)
+
+
+def test_each_message_has_its_own_config():
+    config = ConfigRecord()
+    sent = DriftStrategy(FedAvg()).configure_train(1, record(MODEL), config, Nodes(3))
+    sent[0].content["config"]["only-you"] = True
+    assert ["only-you" in c for c in (config, *(m.content["config"] for m in sent))] == [0, 1, 0, 0]
+
+
 def test_a_run_without_training_returns_the_initial_model():
     result = run_rounds(FedAvg(fraction_train=0.0), lambda _: False, 2)
     assert (result.arrays["w"].numpy(), result.train_metrics_clientapp) == (0, {})
@@ -333,4 +353,5 @@ def test_a_subclasss_own_loop_runs_with_drift():
     result = run_rounds(inner, lambda _: False, 1)
     assert isinstance(result, Result)
     assert inner.started
+    assert not {"configure_train", "aggregate_train"} & vars(inner).keys()
     assert result.train_metrics_clientapp[2]["drift-mean"] == 1

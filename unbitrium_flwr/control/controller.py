@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
+from unbitrium_flwr.control.acceleration import Acceleration
 from unbitrium_flwr.control.keys import ConfigKeys, scale_epochs
 from unbitrium_flwr.control.policy import Decision, Policy, Signal
 from unbitrium_flwr.control.table_policy import TablePolicy
@@ -18,25 +19,17 @@ class ControlState:
     """All that a controller remembers."""
 
     decision: Decision = field(default_factory=Decision)
-    discards: int = 0  # in a row
+    discards: int = 0  # since training last recovered
     first_discarded_drift: float | None = None
     gave_up: bool = False
     ignored: bool = False
 
-    def to_dict(self) -> dict[str, Any]:
-        """Return the state as JSON-able values."""
-        return asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "ControlState":
-        """Undo `to_dict`."""
-        return cls(**{**values, "decision": Decision(**values["decision"])})
-
 
 @dataclass(frozen=True)
 class DriftController:
-    """Steer learning rate, local epochs and mu by drift. Give it to a drift strategy.
+    """Rescue a run that goes wrong, and leave any other alone. Give it to a drift strategy.
 
+    `DriftController.auto()` also wins back the accuracy that skewed clients cost.
     It holds settings only, so one controller can serve many strategies.
 
     Parameters
@@ -50,16 +43,20 @@ class DriftController:
     max_mu : float
         The highest mu. It also stays below 0.5 / lr.
     max_discards : int
-        After this many discarded rounds in a row, rounds are kept again or the run is stopped.
+        After this many discarded rounds without a recovery, rounds are kept again or the
+        run is stopped.
     keys : ConfigKeys
         The names under which the settings reach the clients.
     allow_dp : bool
-        Steer around a differential-privacy wrapper, although that voids its guarantee.
+        Around a differential-privacy wrapper, steer by the clients' exact drift and loss, although
+        that voids its guarantee. By default only the noised global models are used.
+    acceleration : Acceleration, optional
+        Look-ahead momentum and averaging on the server.
 
     Examples
     --------
     >>> controller = DriftController()
-    >>> state = controller.update(ControlState(), Signal(drift=2.0), confirmed=True)
+    >>> state = controller.update(ControlState(), Signal(drift=2.0, harm=2.0), confirmed=True)
     >>> controller.changes(state, {"lr": 0.4, "local-epochs": 5}, mu_key="proximal-mu")
     {'lr': 0.1}
     """
@@ -72,6 +69,12 @@ class DriftController:
     max_discards: int = 6
     keys: ConfigKeys = field(default_factory=ConfigKeys)
     allow_dp: bool = False
+    acceleration: Acceleration | None = None
+
+    @classmethod
+    def auto(cls, **options: Any) -> "DriftController":
+        """Return a controller that also speeds up and steadies training, on the server alone."""
+        return cls(acceleration=Acceleration(), **options)
 
     def __post_init__(self) -> None:
         if not callable(self.policy) or isinstance(self.policy, type):
@@ -86,18 +89,24 @@ class DriftController:
             if not holds:
                 raise ValueError(f"{name} must be {limit}, got {getattr(self, name)!r}")
 
-    def update(self, state: ControlState, signal: Signal, confirmed: bool) -> ControlState:
-        """Return the state after a round. `confirmed`: most clients said they used the settings."""
+    def update(
+        self, state: ControlState, signal: Signal, confirmed: bool, recovered: bool = True
+    ) -> ControlState:
+        """Return the state after a round.
+
+        `confirmed`: most clients said that they used the settings. `recovered`: the round began
+        from a model that is beyond suspicion, and newer than the last discarded round.
+        """
         decision = self._bounded(self.policy(signal, state.decision), signal)
         if not decision.discard:
-            return ControlState(decision)
+            return ControlState(decision) if recovered else replace(state, decision=decision)
         if state.gave_up:
             return state
-        first = state.first_discarded_drift or signal.drift
+        drift = signal.harm or signal.drift
+        first = state.first_discarded_drift or drift
         # Clients may obey without saying so; then their drift falls.
-        unmoved = signal.drift > 0.7 * first and math.isfinite(signal.drift)
-        ignored = state.discards >= _DISCARDS_TO_SUSPECT_CLIENTS and not confirmed and unmoved
-        if ignored:
+        unmoved = drift > 0.7 * first and math.isfinite(drift)
+        if state.discards >= _DISCARDS_TO_SUSPECT_CLIENTS and not confirmed and unmoved:
             return ControlState(gave_up=True, ignored=True)
         unchanged = self._in_effect(decision, signal) == self._in_effect(state.decision, signal)
         if state.discards >= self.max_discards or (unchanged and state.discards):

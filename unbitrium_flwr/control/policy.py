@@ -13,15 +13,15 @@ class Signal:
     Attributes
     ----------
     drift : float
-        Mean relative drift, without wild clients; infinite if most clients diverged. While a
-        model grows out of small initial weights it is lower than the reported one.
+        Mean relative drift; infinite if most clients diverged. Where the clients' drift is
+        hidden, the distance that the global model moved, over its norm.
+    harm : float
+        0 unless rounds have been shown to do harm; then the relative step that began it.
+        Discarding such a round also brings back the last good model.
     mean_square : float or None
         The mean of the squared absolute drifts.
     diverged_share : float
-        The share of replies that were not finite, or wild.
-    collapsed : bool
-        The network's units have died. Discarding the round with a lower rate brings back the
-        model from before that.
+        The share of replies that were not finite.
     loss : float or None
         The clients' mean training loss, if they report one.
     lr, epochs, mu
@@ -31,9 +31,9 @@ class Signal:
     """
 
     drift: float
+    harm: float = 0.0
     mean_square: float | None = None
     diverged_share: float = 0.0
-    collapsed: bool = False
     loss: float | None = None
     lr: float | None = None
     epochs: int | None = None

@@ -9,6 +9,7 @@ from unbitrium_flwr.control.table_policy import LEVERS, TablePolicy
 
 CONTROLLERS: dict[str, Callable[[], DriftController]] = {
     "default": DriftController,
+    "auto": DriftController.auto,
     **{f"{lever}-only": partial(DriftController, TablePolicy(lever)) for lever in LEVERS},
     "inverse-drift": partial(DriftController, InverseDriftMu()),
     "loss-driven": partial(DriftController, LossDrivenMu()),

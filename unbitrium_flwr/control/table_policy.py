@@ -8,7 +8,9 @@ from unbitrium_flwr.metrics import Severity
 
 LEVERS = ("lr", "epochs", "mu")
 _GENTLE_MU = 0.01
-_MANY_DIVERGED = 0.4
+_FORGETTING = 1.01  # by which the rate may come nearer, each round, to one that failed
+_FALLEN = 0.7
+_HUGE = 1e300  # JSON has no infinity
 # As shares of a band's lower edge. A rate that has failed once does harm well below High,
 # and raising it again is safe only well inside Low.
 _EASE_OFF_AT, _RECOVER_BELOW = 0.6, 0.7
@@ -17,7 +19,9 @@ _FASTEST_RECOVERY = 1.5
 
 @dataclass(frozen=True)
 class TablePolicy:
-    """Leave a run alone until a round is High or Severe; then discard it and hold back.
+    """Leave a run alone until harm shows; then go back, and steer by the severity table.
+
+    Without "lr" among the levers, the table drives the others from the first round on.
 
     Parameters
     ----------
@@ -26,9 +30,11 @@ class TablePolicy:
 
     Examples
     --------
-    >>> decision = TablePolicy()(Signal(drift=0.7), Decision())
+    >>> TablePolicy()(Signal(drift=3.0), Decision()).is_neutral
+    True
+    >>> decision = TablePolicy()(Signal(drift=0.2, harm=3.0), Decision())
     >>> decision.discard, decision.lr_scale
-    (True, 0.5)
+    (True, 0.25)
     """
 
     levers: Collection[str] = LEVERS
@@ -42,31 +48,33 @@ class TablePolicy:
     def __call__(self, signal: Signal, last: Decision) -> Decision:
         """Decide on a round."""
         _, moderate, high, severe = signal.edges
-        drift = signal.drift
-        many_diverged = signal.diverged_share >= _MANY_DIVERGED and drift >= moderate
-        if many_diverged or (signal.collapsed and "lr" in self.levers):
-            drift = max(drift, severe)
-        if drift >= high:
-            cut = 2 if drift < severe else 4 if drift < 10 * severe else 8
-            return self._hold_back(signal, last, cut)
-        kept = replace(last, discard=False, memory={})
+        drift = max(signal.drift, signal.harm)
+        cut = 2 if drift < severe and not signal.harm else 4 if drift < 10 * severe else 8
+        if "lr" in self.levers and (signal.harm or (drift >= high and _fails_again(drift, last))):
+            return self._cut_rate(signal, last, cut)
+        ceiling = min(1.0, last.memory.get("ceiling", 1.0) * _FORGETTING)
+        memory = {"drift": min(drift, _HUGE), "ceiling": ceiling}
+        kept = replace(last, discard=bool(signal.harm), memory=memory)
+        if signal.harm or drift >= high:
+            return kept if "lr" in self.levers else self._hold_back(signal, kept, cut)
         if signal.severity is Severity.MODERATE:
             return self._steady(signal, kept)
         growth = (_RECOVER_BELOW * moderate / drift) ** (1 / 3) if drift else _FASTEST_RECOVERY
         return self._recover(signal, kept, min(max(growth, 1.0), _FASTEST_RECOVERY))
 
-    def _hold_back(self, signal: Signal, last: Decision, cut: int) -> Decision:
+    def _cut_rate(self, signal: Signal, last: Decision, cut: int) -> Decision:
         failures = last.memory.get("failures", 0) + 1
-        decision = replace(last, discard=True, memory={"failures": failures})
-        if "lr" in self.levers:
-            decision = replace(decision, lr_scale=last.lr_scale / cut)
-            # Only a lower rate cures one that is too high; the others cost accuracy.
-            if failures < 3:
-                return decision
+        drift = min(signal.harm or signal.drift, _HUGE)
+        memory = {"failures": failures, "drift": drift, "cut": cut, "ceiling": last.lr_scale / 2}
+        decision = replace(last, discard=True, lr_scale=last.lr_scale / cut, memory=memory)
+        # Only a lower rate cures one that is too high; the other levers cost accuracy.
+        return decision if failures < 3 else self._hold_back(signal, decision, cut)
+
+    def _hold_back(self, signal: Signal, decision: Decision, cut: int) -> Decision:
         if "epochs" in self.levers:
-            decision = replace(decision, epochs_scale=last.epochs_scale / 2)
+            decision = replace(decision, epochs_scale=decision.epochs_scale / 2)
         if "mu" in self.levers:
-            raised = (last.mu or signal.mu) * 2 * cut
+            raised = (decision.mu or signal.mu) * 2 * cut
             decision = replace(decision, mu=max(raised, _GENTLE_MU * cut))
         return decision
 
@@ -84,7 +92,18 @@ class TablePolicy:
         mu = (decision.mu or 0.0) / 2
         return replace(
             decision,
-            lr_scale=min(1.0, decision.lr_scale * growth),
+            lr_scale=min(decision.memory["ceiling"], decision.lr_scale * growth),
             epochs_scale=min(1.0, decision.epochs_scale * max(growth, 1.1)),
             mu=mu if mu >= _GENTLE_MU and mu > signal.mu else None,
         )
+
+
+def _fails_again(drift: float, last: Decision) -> bool:
+    """Say whether High drift is a relapse. It can be only after the rate has done harm."""
+    if last.lr_scale == 1:
+        return False
+    change = drift / (last.memory.get("drift") or drift)
+    if not last.discard:
+        return change > 1
+    # Stable training drifts in proportion to the rate, however small the model that it began from.
+    return not 0.5 / last.memory.get("cut", 1) <= change <= _FALLEN

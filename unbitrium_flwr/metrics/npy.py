@@ -1,6 +1,8 @@
 """Read and write the `.npy` bytes in which Flower carries arrays, without copying them."""
 
+import ctypes
 import math
+import mmap
 from functools import lru_cache
 from io import BytesIO
 from typing import NamedTuple
@@ -9,6 +11,11 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 _MAX_HEADER = 10_000  # NumPy's own limit
+_HUGE_PAGE = 2**21
+
+
+class NotNumbers(ValueError):
+    """A sound array of something else, such as text."""
 
 
 class Header(NamedTuple):
@@ -45,7 +52,7 @@ def _parse(head: bytes) -> Header:
     except Exception:  # a damaged header escapes NumPy as many kinds of error
         raise ValueError("its bytes are not a NumPy array") from None
     if dtype.kind not in "biufc":
-        raise ValueError("it does not hold numbers")
+        raise (ValueError if dtype.hasobject else NotNumbers)("it does not hold numbers")
     try:
         np.broadcast_to(np.empty((), dtype), shape)
     except (ValueError, TypeError, OverflowError):
@@ -71,3 +78,19 @@ def header_for(dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False) -
 def encode(array: np.ndarray) -> bytes:
     """Return an array as C-ordered `.npy` bytes."""
     return b"".join((header_for(array.dtype, array.shape), array.ravel().data))
+
+
+def blank(header: bytes, nbytes: int) -> BytesIO:
+    """Return an `.npy` file whose buffer can be filled in place."""
+    size = len(header) + nbytes
+    file = BytesIO(bytes(size))
+    file.write(header)
+    if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        # NumPy gives this hint for its own arrays. Without it, faulting in fresh 4 kB pages
+        # costs as much as reading several clients.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(file.getbuffer()))
+        skip = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE
+        )
+    return file

@@ -9,9 +9,11 @@ import numpy as np
 
 Patterns = str | Iterable[str]
 
+MEAN, VARIANCE, COUNTER = "mean", "variance", "counter"
 # Counters are named too: Flower's own strategies turn them into floats.
 _STATISTIC = re.compile(
-    r"(running_(mean|var)|moving_(mean|variance)|num_batches_tracked)(_\d+)?(:\d+)?$"
+    r"((?P<mean>(running|moving)_mean)|(?P<variance>running_var|moving_variance)"
+    r"|(?P<counter>num_batches_tracked))(_\d+)?(:\d+)?$"
 )
 
 
@@ -27,17 +29,23 @@ class Selection:
 
         `buffers` are names known not to be trained. `include` wins over everything else.
         """
-        left_out = {*buffers, *_matches("exclude", self.exclude, model)}
-        if all(name.isdecimal() for name in model):
-            names = sorted(model, key=int)
-            left_out.update(names[i] for i in _unnamed_statistics([model[n] for n in names]))
+        left_out = {*buffers, *_matches("exclude", self.exclude, model), *statistics(model)}
         included = _matches("include", self.include, model)
-        return [
-            name
-            for name, array in model.items()
-            if name in included
-            or not (name in left_out or array.dtype.kind not in "fc" or _STATISTIC.search(name))
-        ]
+        return [name for name in model if name in included or name not in left_out]
+
+
+def statistics(model: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """Return the arrays that no gradient moves, each as MEAN, VARIANCE or COUNTER."""
+    found = {}
+    if all(name.isdecimal() for name in model):
+        names = sorted(model, key=int)
+        found = {names[i]: kind for i, kind in _unnamed_statistics([model[n] for n in names])}
+    for name, array in model.items():
+        if array.dtype.kind not in "fc":
+            found[name] = COUNTER
+        elif match := _STATISTIC.search(name):
+            found[name] = next(kind for kind, text in match.groupdict().items() if text)
+    return found
 
 
 def _as_patterns(option: str, value: Patterns) -> tuple[str, ...]:
@@ -60,10 +68,10 @@ def _matches(option: str, patterns: Sequence[str], names: Collection[str]) -> se
     return found
 
 
-def _unnamed_statistics(arrays: Sequence[np.ndarray]) -> list[int]:
+def _unnamed_statistics(arrays: Sequence[np.ndarray]) -> list[tuple[int, str]]:
     """Find BatchNorm's statistics in a list, from the order in which frameworks store them."""
-    torch_style: list[int] = []
-    keras_style: list[int] = []
+    torch_style: list[tuple[int, str]] = []
+    keras_style: list[tuple[int, str]] = []
     end = 0
     for (shape, kind), group in groupby(arrays, lambda array: (array.shape, array.dtype.kind)):
         run = list(group)
@@ -74,9 +82,9 @@ def _unnamed_statistics(arrays: Sequence[np.ndarray]) -> list[int]:
         # torch: [weight, bias,] running_mean, running_var, then a scalar counter.
         if after is not None and after.shape == ():
             if after.dtype.kind == "i" or (len(run) >= 4 and (run[-1] > 0).all()):
-                torch_style += [end - 2, end - 1, end]
+                torch_style += [(end - 2, MEAN), (end - 1, VARIANCE), (end, COUNTER)]
         # Keras: [bias,] gamma, beta, moving_mean, moving_variance. A stack of LayerNorms
         # ends in a bias, and one of RMSNorms is positive throughout.
         elif len(run) in (4, 5) and (run[-1] > 0).all() and not (np.array(run[-3:-1]) > 0).all():
-            keras_style += [end - 2, end - 1]
+            keras_style += [(end - 2, MEAN), (end - 1, VARIANCE)]
     return torch_style or keras_style

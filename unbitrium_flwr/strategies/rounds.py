@@ -1,254 +1,191 @@
-"""One round's logic, for both Flower APIs: screen and measure, summarise, aggregate."""
+"""One round, for both Flower APIs: send, screen and measure, aggregate, judge, report."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from itertools import compress
-from typing import Any, Protocol, TypedDict
+from dataclasses import replace
 
-import numpy as np
+from unbitrium_flwr.control import Signal
+from unbitrium_flwr.control.acceleration import Pace
+from unbitrium_flwr.control.harm import Move, is_rough
+from unbitrium_flwr.control.verdict import Fate, Judge, Memory, Observation, Verdict
+from unbitrium_flwr.metrics.selection import Selection, statistics
+from unbitrium_flwr.strategies import moves, verdict_log
+from unbitrium_flwr.strategies.aggregation import aggregate, skip
+from unbitrium_flwr.strategies.client_metrics import mean_loss
+from unbitrium_flwr.strategies.flower import privacy
+from unbitrium_flwr.strategies.flower.classes import Inner
+from unbitrium_flwr.strategies.flower.inbox import Inbox, Metrics
+from unbitrium_flwr.strategies.global_models import GlobalModels
+from unbitrium_flwr.strategies.instructions import Instructions
+from unbitrium_flwr.strategies.options import Options
+from unbitrium_flwr.strategies.reporting import Reporter
+from unbitrium_flwr.strategies.screening import Model, Screened, SentModel, screen_training
 
-from unbitrium_flwr.control import DriftController
-from unbitrium_flwr.control.watch import wild_clients
-from unbitrium_flwr.metrics import BAND_EDGES, DriftSummary, norms
-from unbitrium_flwr.metrics.selection import Patterns, Selection
-from unbitrium_flwr.metrics.severity import check_edges
-from unbitrium_flwr.strategies import handover
-from unbitrium_flwr.strategies.layout import Layer, SentModel, agree_on_layers, mark_measured
-from unbitrium_flwr.strategies.reply import Reply, by_content, usable
-from unbitrium_flwr.strategies.report import Reporter, log_round
-from unbitrium_flwr.strategies.steering import Model, Observation, Steering, Verdict
-from unbitrium_flwr.strategies.sweep import sweep
-from unbitrium_flwr.strategies.traits import Traits
-
-Metrics = dict[str, Any]
-
-
-class Inbox(Protocol):
-    """A round's replies as one Flower API delivers them, and the way to its inner strategy."""
-
-    replies: list[Reply]
-    errors: list[str]
-    measurable: bool
-
-    def tie_break(self, reply: Reply) -> str:
-        """Spell out what a reply holds beside its model."""
-
-    def reported(self, reply: Reply) -> Mapping[str, Any]:
-        """Return a reply's own metrics."""
-
-    def client_metrics(self, replies: Sequence[Reply]) -> Metrics | None:
-        """Aggregate the clients' metrics as the inner FedAvg would; None if it skips the round."""
-
-    def delegate(
-        self, server_round: int, replies: Sequence[Reply], models: Iterable[Model]
-    ) -> tuple[Model | None, Metrics]:
-        """Have the inner strategy aggregate the replies, with these models in them."""
-
-
-@dataclass
-class Measurement:
-    """A round after screening. Nothing outside it has changed yet, so it can be dropped."""
-
-    replies: list[Reply]  # the accepted ones, in canonical order
-    layers: list[Layer]
-    summary: DriftSummary | None
-    average: Model | None  # if the inner strategy is a plain average
-    tame_mean: float  # mean drift without wild clients
-
-
-class DriftOptions(TypedDict, total=False):
-    """The options of both wrappers, which `DriftStrategy` describes."""
-
-    controller: DriftController | None
-    early_stopping: bool
-    include: Patterns
-    exclude: Patterns
-    min_clients: int
-    by_layer: bool
-    normalize_rounds: bool
-    band_edges: Sequence[float]
+_HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
 
 
 class Rounds:
     """Runs the rounds of one wrapper."""
 
-    def __init__(self, traits: Traits, options: DriftOptions) -> None:
-        known = DriftOptions.__annotations__
-        if unknown := sorted(options.keys() - known.keys()):
-            raise TypeError(f"Unknown option {unknown[0]!r}; the options are {', '.join(known)}")
-        self.traits = traits
-        self.reporter = Reporter(
-            options.get("min_clients", 4),
-            options.get("by_layer", False),
-            options.get("normalize_rounds", False),
-        )
-        self._selection = Selection(options.get("include", ()), options.get("exclude", ()))
-        self._edges = check_edges(options.get("band_edges", BAND_EDGES))
-        self.steering = Steering(
-            options.get("controller"),
-            options.get("early_stopping"),
-            self._edges,
-            traits,
-            self.reporter,
-        )
-        self._sent: SentModel | None = None
-        self._chosen: set[str] = set()
+    def __init__(self, inner: Inner, options: Options) -> None:
+        self.inner, self.options = inner, options
+        self.reporter = Reporter(options, hides_drift=inner.private and not options.exact_drift)
+        self._selection = Selection(options.include, options.exclude)
+        self._judge = Judge(options.controller, options.early_stopping)
+        self.memory, self.models = Memory(), GlobalModels()
+        self.instructions = Instructions(options.controller, self.memory.control, None)
+        self.stop_reason: str | None = None
+        self._start: SentModel | None = None
+        self._sent: dict[object, SentModel] = {}
+        self._measured: set[str] = set()
         self._asked = 0
-        self.failure: str | None = None
-        """Why the last round had no usable reply; None if it had one, or asked nobody."""
+        self._failures: list[str] | None = []  # one for each round, until a client succeeds
 
     @property
-    def sent(self) -> SentModel:
-        """The model that this round's clients received."""
-        if self._sent is None:
+    def start(self) -> SentModel:
+        """The global model that this round began from."""
+        if self._start is None:
             raise RuntimeError(
                 "Drift is measured from the model that was sent: call the wrapper's "
                 "configure_train or configure_fit before it aggregates."
             )
-        return self._sent
+        return self._start
 
-    def begin(self, model: Mapping[str, bytes], asked: int) -> None:
-        """Note the model that goes out, and to how many clients."""
-        self._sent, self._asked = SentModel(model), asked
-        self._chosen = set(self._selection.choose(self._sent.arrays)) if model else set()
-        if not self._chosen:
-            self.reporter.warn(
-                "nothing to measure",
-                "The global model has no trained floating-point arrays, so it has no drift. "
-                "include= names other arrays to measure.",
+    def begin(self, given: Model) -> Model:
+        """Return the model that the inner strategy is to send."""
+        privacy.refuse_outer_wrapper(self.inner)
+        self._start = start = SentModel(self.models.to_send(given))
+        if self.inner.needs_like_models and (odd := start.tensors.keys() - start.arrays.keys()):
+            raise ValueError(
+                f"Drift needs a model of numeric NumPy arrays, and {min(odd)!r} is none"
             )
-        else:
-            self.steering.begin({name: self._sent.arrays[name] for name in sorted(self._chosen)})
-        if self.traits.private:
-            self.reporter.warn(
-                "differential privacy",
-                "Drift metrics get no noise: they lie outside the differential-privacy guarantee.",
-            )
+        self._measured = set(self._selection.choose(start.arrays)) if start.arrays else set()
+        self._sent, self._asked = {}, 0
+        clients_lr = self.instructions.clients_lr
+        self.instructions = Instructions(self.options.controller, self.memory.control, clients_lr)
+        return start.tensors
+
+    def note_sent(self, clients: list[object], tensors: Model) -> None:
+        """Note the arrays that some clients get, which a subclass may have changed."""
+        known = self.start, next(reversed(self._sent.values()), self.start)
+        sent = next((model for model in known if model.tensors == tensors), None)
+        if sent is None:
+            sent = SentModel(tensors)
+            self._measured |= {*Selection().choose(sent.arrays)} - self.start.arrays.keys()
+        self._sent |= dict.fromkeys(clients, sent)
+        self._asked += len(clients)
+
+    def sent_to(self, client: object) -> SentModel:
+        """Return the arrays that a client got."""
+        return self._sent.get(client) or self.start
 
     def finish(self, server_round: int, inbox: Inbox) -> tuple[Model | None, Metrics]:
-        """Return the next global model (None to keep the old one) and the round's metrics."""
-        self.failure = None
+        """Return the model that users get (None to keep the old one) and the round's metrics."""
+        start = self.start
         if not (self._asked or inbox.replies or inbox.errors):
+            skip(server_round, self.inner, inbox)
             return None, {}
-        measurement = self.measure(inbox)
-        drift_metrics = self._report(server_round, inbox, measurement)
-        verdict = self._judge(server_round, inbox, measurement)
-        if not verdict.keep:
-            return verdict.model, drift_metrics | verdict.metrics
-        model, metrics = self.aggregate(server_round, inbox, measurement)
-        if model is not None:
-            self.reporter.resolved("kept")
-        return model, metrics | drift_metrics | verdict.metrics
+        measured = () if inbox.masked else self._measured
+        screened = screen_training(inbox.replies, self.inner, measured, self.options.band_edges)
+        drift_metrics, failure = self.reporter.round(server_round, inbox, screened, self._asked)
+        seen, confirmed = self._observe_replies(inbox, screened)
 
-    def measure(self, inbox: Inbox) -> Measurement:
-        """Screen the replies and summarise their drift, without touching the inner strategy."""
-        layers = agree_on_layers(self.sent, inbox.replies)
-        self.traits.screen_for_privacy(layers, inbox.replies)
-        replies = in_order(inbox.replies, inbox.tie_break)
-        mark_measured(layers, self._chosen if inbox.measurable else (), replies)
-        averaging = self.traits.plain_average
-        go = partial(sweep, layers, replies, average=averaging, max_drift=self.traits.max_drift)
-        found = go()
-        summary, tame_mean = None, 0.0
-        if found and found.layer_means:
-            wild = wild_clients(
-                found.drifts, found.shares, found.global_norm, self.steering.watch, self._edges[2]
-            )
-            tame = found.drifts[~wild]
-            tame_mean = float((tame / len(tame)).sum())
-            if self.steering.controller and wild.any():
-                for reply in compress(usable(replies), wild):
-                    reply.reject("it drifted far beyond the other clients", diverged=True)
-                found = None  # frees the first average
-                found = go()
-        if found and found.layer_means:
-            summary = DriftSummary.of(
-                found.drifts,
-                found.global_norm,
-                shares=found.shares,
-                step_norm=found.step_norm,
-                layers=found.layer_means,
-                edges=self._edges,
-            )
-        average = self.sent.tensors | found.average if found and averaging else None
-        return Measurement(usable(replies), layers, summary, average, tame_mean)
+        if self._judge.refuses(self.memory, seen):
+            result, metrics, obstacle = skip(server_round, self.inner, inbox)
+        else:
+            result, metrics, obstacle = aggregate(server_round, self.inner, inbox, screened, start)
+        if result is not None:
+            seen = self._observe_result(seen, screened, result)
+            if seen.move and math.isinf(seen.move.length):
+                result, obstacle = None, "the strategy's result holds NaN or infinite values"
+        self.reporter.obstacle(server_round, obstacle)
 
-    def _judge(self, server_round: int, inbox: Inbox, measurement: Measurement) -> Verdict:
-        summary, kept = measurement.summary, measurement.replies
-        diverged = sum(reply.diverged for reply in inbox.replies)
-        norm = summary.global_norm if summary else self._sent_norm()
-        heard = kept or [reply for reply in inbox.replies if reply.diverged]
-        seen = Observation(
-            summary if summary and self.reporter.may_tell(summary) else None,
-            measurement.tame_mean,
-            diverged / (diverged + len(kept) or 1),
-            [(r.weight, inbox.reported(r)) for r in heard] if self.steering.controller else [],
+        before = self.memory
+        self.memory, verdict = self._judge.decide(before, seen)
+        model = self._carry_out(verdict, result, before.pace if seen.move else None)
+        verdict_log.log(
+            server_round, self.options.controller, before, self.memory, verdict, self.reporter
         )
-        return self.steering.judge(server_round, seen, self.sent.tensors, norm)
+        if verdict.fate is Fate.STOPPED:
+            self.stop_reason = verdict_log.stop(
+                server_round, self.options.controller, seen, verdict
+            )
+        if self._failures is not None:
+            dealt_with = verdict.fate in (Fate.UNDONE, Fate.STOPPED)
+            self._failures = [*self._failures, failure] if failure and not dealt_with else None
+        steering = verdict_log.metrics(
+            self.options.controller, self.memory, seen, verdict, confirmed
+        )
+        return model, metrics | drift_metrics | steering
 
-    def _sent_norm(self) -> float:
-        arrays = (np.abs(self.sent.arrays[name]) for name in sorted(self._chosen))
-        return math.hypot(*(norms.scaled_norm(a[np.isfinite(a)].astype(float)) for a in arrays))
+    def _observe_replies(self, inbox: Inbox, screened: Screened) -> tuple[Observation, float]:
+        """Gather what decisions may use. Under differential privacy that is nothing, by default."""
+        controller, summary = self.options.controller, screened.summary
+        signal = Signal(drift=math.nan, edges=self.options.band_edges, **self.instructions.own)
+        if self.inner.private and not (controller and controller.allow_dp):
+            return Observation(signal=signal), 0.0
+        diverged = [reply for reply in inbox.replies if reply.diverged]
+        heard = screened.replies or diverged
+        confirmed = self.instructions.confirmed_share(heard)
+        signal = replace(
+            signal,
+            diverged_share=len(diverged) / (len(diverged) + len(screened.replies) or 1),
+            loss=mean_loss(screened.replies),
+            lr=signal.lr or self.instructions.clients_lr,
+        )
+        alone = len(screened.replies) == 1 and self.options.min_clients > 1
+        if summary and not alone and (drift := summary.relative(summary.mean)) is not None:
+            root = math.hypot(summary.mean, summary.std)
+            signal = replace(signal, drift=drift, mean_square=root * root or None)
+        return Observation(signal=signal, alone=alone, confirmed=confirmed > 0.5), confirmed
 
-    def aggregate(
-        self, server_round: int, inbox: Inbox, measurement: Measurement
-    ) -> tuple[Model | None, Metrics]:
-        """Make the next model from the accepted replies, as the inner strategy would."""
-        replies, layers = measurement.replies, measurement.layers
-        if not replies:
-            return self._keep(server_round, "no client sent a usable reply")
-        if not any(reply.weight for reply in replies):
-            return self._keep(server_round, "every reply has a weight (number of examples) of 0")
-        if len(replies) < self.traits.fewest_replies:
-            return self._keep(server_round, "the strategy needs more usable replies")
-        if measurement.average is not None:
-            averaged = inbox.client_metrics(replies)
-            if averaged is None:
-                return self._keep(server_round, "the strategy does not accept failures")
-            return measurement.average, averaged
-        own = self.traits.flowers_own
-        with self.traits.noise_for_fewer(len(inbox.replies) - len(replies)):
-            models = handover.whole_models(self.sent, layers, replies, own)
-            model, metrics = inbox.delegate(server_round, replies, models)
-        try:
-            return model and handover.restore(self.sent, layers, model, own), metrics
-        except FloatingPointError as error:
-            return self._keep(server_round, f"in the strategy's result, {error}")
+    def _observe_result(self, seen: Observation, screened: Screened, result: Model) -> Observation:
+        """Add how the result differs from the global model."""
+        inner, summary, step = self.inner, screened.summary, screened.step_norm
+        if (
+            inner.plain_average
+            and summary
+            and step is not None
+            and screened.replies[0].sent is self.start
+        ):
+            layers = screened.layers
+            move = Move(norm=summary.global_norm, length=step, new_norm=summary.global_norm)
+        else:
+            layers = moves.layers_between(self.start, result, self._measured)
+            move = moves.measure_move(layers, result)
+        if math.isinf(move.length):
+            return replace(seen, move=move)
+        if not any(layer.measured for layer in layers):
+            return seen
+        holding = self.memory.suspicion.held_norm is not None
+        if holding or is_rough(move.norm, move.length, seen.signal.edges[1]):
+            move = moves.look_closer(move, layers, result, result | (screened.average or {}))
+        examples = math.fsum(reply.weight for reply in screened.replies) or 1.0
+        seen = replace(seen, move=replace(move, loss=seen.signal.loss, examples=examples))
+        if not (self.options.controller and self.options.controller.acceleration):
+            return seen
+        plain = False if inner.optimises else None
+        if plain is None and not (inner.flowers_own or inner.private or summary is None):
+            plain = math.isclose(step or 0.0, move.length, rel_tol=1e-3, abs_tol=1e-6 * move.norm)
+        return replace(seen, agreement=self.models.agreement(self.start, result), plain=plain)
 
-    def _keep(self, server_round: int, reason: str) -> tuple[None, Metrics]:
-        text = f"Round {server_round}: the global model stays as it is, because {reason}."
-        self.reporter.warn("kept", text, about=reason)
-        return None, {}
+    def _carry_out(self, verdict: Verdict, result: Model | None, pace: Pace | None) -> Model | None:
+        holding = self.memory.suspicion.held_norm is not None
+        acceleration = self.options.controller and self.options.controller.acceleration
+        if acceleration and pace and result is not None and verdict.fate is Fate.KEPT:
+            trained = self._measured - statistics(self.start.arrays).keys()
+            paces = pace, self.memory.pace
+            return self.models.accelerate(
+                verdict, self.start, result, holding, trained, paces, acceleration.smoothing
+            )
+        model = self.models.settle(verdict, result, holding)
+        if verdict.fate is Fate.UNDONE and (model or result) is not None:
+            self.inner.restart_optimiser(SentModel(self.models.shown).arrays)
+        return model
 
-    def _report(self, server_round: int, inbox: Inbox, measurement: Measurement) -> Metrics:
-        reasons = self.reporter.rejections("training", server_round, inbox.replies)
-        error = self.reporter.errors(server_round, inbox.errors)
-        accepted, summary = len(measurement.replies), measurement.summary
-        if not accepted:
-            self.failure = "\n".join(filter(None, (reasons, error))) or "no client replied in time"
-        metrics = self.reporter.metrics(summary) if summary else {}
-        metrics["drift-clients"] = accepted
-        metrics["drift-rejected"] = len(inbox.replies) - accepted
-        metrics["drift-failed"] = max(len(inbox.errors), self._asked - len(inbox.replies))
-        log_round(server_round, metrics, summary)
-        return metrics
-
-    def screen_evaluation(
-        self, server_round: int, replies: Sequence[Reply], tie_break: Callable[[Reply], str]
-    ) -> list[Reply] | None:
-        """Return the usable evaluation replies in order, or None if they weigh nothing."""
-        self.reporter.rejections("evaluation", server_round, replies)
-        accepted = in_order(replies, tie_break)
-        if accepted and not any(reply.weight for reply in accepted):
-            self.reporter.warn("evaluation", "Evaluation is skipped: every reply has weight 0.")
-            return None
-        return accepted
-
-
-def in_order(replies: Iterable[Reply], tie_break: Callable[[Reply], str]) -> list[Reply]:
-    """Return the usable replies in an order that depends on their content alone."""
-    return by_content(
-        usable(replies), lambda reply: reply.tensors, lambda r: f"{r.weight!r} {tie_break(r)}"
-    )
+    def raise_if_all_failed(self, last_round: bool) -> None:
+        """Raise RuntimeError with the clients' error, if none has ever sent a usable reply."""
+        if self._failures and (last_round or len(self._failures) >= _HOPELESS_AFTER):
+            failures, self._failures = self._failures, []
+            raise RuntimeError(
+                f"Every client failed in all {len(failures)} round(s): {failures[-1]}"
+            )

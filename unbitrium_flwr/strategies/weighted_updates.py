@@ -11,8 +11,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 
 from unbitrium_flwr.metrics.selection import Selection
+from unbitrium_flwr.strategies.client_metrics import finite_means
 from unbitrium_flwr.strategies.flower.records import canonical_order, records_of, view_array
-from unbitrium_flwr.strategies.metric_means import finite_means
 
 logger = logging.getLogger("flwr")
 

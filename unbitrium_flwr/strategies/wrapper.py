@@ -1,10 +1,16 @@
 """What the wrappers of both APIs offer beside their API's own methods."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from typing import Any
 
+from unbitrium_flwr.control.harm import Suspicion
+from unbitrium_flwr.control.verdict import Memory
 from unbitrium_flwr.strategies.rounds import Rounds
-from unbitrium_flwr.strategies.steering import Model
+from unbitrium_flwr.strategies.screening import Model
+
+_STATE_VERSION = 2
 
 
 class Wrapper:
@@ -16,28 +22,47 @@ class Wrapper:
     @property
     def stop_reason(self) -> str | None:
         """Why training was stopped early, or None."""
-        return self._rounds.steering.stop_reason
+        return self._rounds.stop_reason
 
     @property
     def fallback(self) -> Model | None:
-        """The last good model, as `.npy` bytes by name, while it may be needed."""
-        return self._rounds.steering.fallback
+        """The arrays that later rounds may need, as `.npy` bytes by name.
+
+        They are the last good model while it is held and, under names that begin with "@", the
+        point that clients get next if it is not the model that was returned.
+        """
+        return self._rounds.models.to_arrays()
 
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapper's and the controller's state as JSON-able values.
 
         Neither `fallback` nor the inner strategy's state is in it.
         """
-        return self._rounds.reporter.state_dict() | {"steering": self._rounds.steering.state_dict()}
+        rounds = self._rounds
+        return {
+            "version": _STATE_VERSION,
+            "baseline": rounds.reporter.baseline,
+            "memory": asdict(rounds.memory),
+            "clients-lr": rounds.instructions.clients_lr,
+            "stop-reason": rounds.stop_reason,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any], fallback: Model | None = None) -> None:
         """Continue from the result of `state_dict`, and from the `fallback` of that time."""
-        self._rounds.reporter.load_state_dict(state)
+        rounds = self._rounds
         try:
-            self._rounds.steering.load_state_dict(state["steering"])
+            state = _from_version_1(state) if state["version"] == 1 else state
+            baseline, memory = state["baseline"], Memory.from_dict(state["memory"])
+            if state["version"] != _STATE_VERSION or not 0 < (baseline or 1) < math.inf:
+                raise TypeError(f"version {state['version']!r}, baseline {baseline!r}")
+            clients_lr, stop_reason = state["clients-lr"], state["stop-reason"]
         except (KeyError, TypeError) as error:
             raise ValueError(f"Not the whole state of a drift strategy: {error!r}") from None
-        self._rounds.steering.fallback = fallback
+        rounds.models.load_arrays(fallback or {})
+        if rounds.models.held is None and memory.suspicion.held_norm is not None:
+            memory = replace(memory, suspicion=Suspicion())
+        rounds.memory, rounds.reporter.baseline = memory, baseline
+        rounds.instructions.clients_lr, rounds.stop_reason = clients_lr, stop_reason
 
     def __getattr__(self, name: str) -> Any:
         # Code that read its strategy's attributes keeps working after the one-line change.
@@ -47,3 +72,16 @@ class Wrapper:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.inner!r})"
+
+
+def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
+    steering = state["steering"]
+    watch = steering["watch"] or {}
+    suspicion = {
+        "held_norm": watch.get("reference"),
+        "rising": int(watch.get("reference") is not None),
+        "blown_up": bool(watch.get("strikes")),
+        "strikes": watch.get("strikes", 0),
+    }
+    memory = {"suspicion": suspicion, "control": steering["control"], "pace": {}}
+    return {**state, **steering, "version": _STATE_VERSION, "memory": memory}

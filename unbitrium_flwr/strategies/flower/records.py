@@ -8,7 +8,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, Message, RecordDict
 
 from unbitrium_flwr.metrics import npy
-from unbitrium_flwr.strategies.reply import by_content, spelled_out
+from unbitrium_flwr.strategies.screening.reply import by_content, spelled_out
 
 NUMPY_STYPE = "numpy.ndarray"
 

@@ -1,7 +1,8 @@
-"""Screen, measure and average one cache-sized block of every client's reply."""
+"""The drift kernel: measure and average one cache-sized block of every client's array."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import repeat
 from typing import NamedTuple
 
@@ -9,12 +10,32 @@ import numpy as np
 
 from unbitrium_flwr.metrics import norms, npy
 from unbitrium_flwr.metrics.norms import STRIP
-from unbitrium_flwr.strategies.layout import Layer
 
 # Small arrays are cheap to do in float64. They include variances, which must stay positive.
 _SMALL = 2 * STRIP
 _MAX_ROWS = 32
 _SPARE_ROWS = 3  # of a tile: the global values, the average update, a partial sum
+
+
+@dataclass(slots=True)
+class Layer:
+    """One array that the clients returned, and what they started from."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    base: bytes | None  # None if the model that was sent has no such array
+    fortran: bool = False  # whether every reply holds it in column-major order
+    measured: bool = False
+    header: bytes = field(init=False)  # of the array in its usual encoding
+    nbytes: int = field(init=False)
+    size: int = field(init=False)  # in real numbers
+
+    def __post_init__(self) -> None:
+        count = math.prod(self.shape)
+        self.header = npy.header_for(self.dtype, self.shape, self.fortran)
+        self.nbytes = count * self.dtype.itemsize
+        self.size = count * (2 if self.dtype.kind == "c" else 1)
 
 
 class Broken(NamedTuple):

@@ -4,29 +4,64 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from unbitrium_flwr.metrics import DriftSummary
-from unbitrium_flwr.strategies.reply import Reply
+from unbitrium_flwr.metrics import DriftSummary, Severity
+from unbitrium_flwr.strategies.flower.inbox import Inbox
+from unbitrium_flwr.strategies.options import Options
+from unbitrium_flwr.strategies.screening import Reply, Screened
 
 # Flower streams this logger to `flwr run --stream` and `flwr log`.
 logger = logging.getLogger("flwr")
 
-_STATE_VERSION = 1
 _SHOWN = 3  # reasons in a line, and senders for a reason
 _ERROR_TAIL = 2000  # characters; a traceback ends with its cause
+_PRIVATE = (
+    "Drift is not reported around a differential-privacy wrapper, since it would get no noise. "
+    "exact_drift=True reports it anyway, outside the guarantee."
+)
+_MASKED = (
+    "Every result holds the same Parameters object, as under secure aggregation. The server then "
+    "sees no single client's update, so drift cannot be measured."
+)
+_UNLIKE = (
+    "Drift cannot be measured: no reply holds trained floating-point arrays like those that its "
+    "client was sent. include= names other arrays to measure."
+)
 
 
 class Reporter:
     """Turns summaries into metrics, and keeps the log from repeating itself."""
 
-    def __init__(self, min_clients: int, by_layer: bool, normalize_rounds: bool) -> None:
-        if not isinstance(min_clients, int) or min_clients < 1:
-            raise ValueError(f"min_clients must be a whole number, 1 or more, got {min_clients!r}")
-        self._min_clients, self._by_layer = min_clients, by_layer
-        self._normalize_rounds = normalize_rounds
-        self._baseline: float | None = None
+    def __init__(self, options: Options, hides_drift: bool) -> None:
+        self._options, self._hides_drift = options, hides_drift
+        self.baseline: float | None = None  # the unit of normalised drift
         self._said: dict[str, object] = {}
+
+    def round(
+        self, server_round: int, inbox: Inbox, screened: Screened, asked: int
+    ) -> tuple[dict[str, float], str | None]:
+        """Log a training round. Return its metrics and, if no reply is usable, why."""
+        reasons = self.rejections("training", server_round, inbox.replies)
+        error = self.errors("training", server_round, inbox.errors)
+        accepted, summary = len(screened.replies), screened.summary
+        if accepted and (self._hides_drift or summary is None):
+            why = _PRIVATE if self._hides_drift else _MASKED if inbox.masked else _UNLIKE
+            self.warn("no drift", why, about=why)
+        metrics = self._drift(summary) if summary and not self._hides_drift else {}
+        metrics["drift-clients"] = accepted
+        metrics["drift-rejected"] = len(inbox.replies) - accepted
+        metrics["drift-failed"] = max(len(inbox.errors), asked - len(inbox.replies))
+        _log_round(server_round, metrics)
+        failure = "\n".join(filter(None, (reasons, error))) or "no client replied in time"
+        return metrics, None if accepted else failure
+
+    def obstacle(self, server_round: int, obstacle: str | None) -> None:
+        """Say why a round made no model, if it made none."""
+        if obstacle is None:
+            self.resolved("obstacle")
+        else:
+            text = f"Round {server_round}: the global model stays as it is, because {obstacle}."
+            self.warn("obstacle", text, about=obstacle)
 
     def warn(self, topic: str, text: str, about: object = None) -> None:
         """Warn once on a topic, and again only when what it is `about` changes."""
@@ -54,41 +89,37 @@ class Reporter:
         self.warn(f"rejected {stage}", f"{text}: {reasons}", about=set(faults))
         return reasons
 
-    def errors(self, server_round: int, errors: Sequence[str]) -> str:
+    def errors(self, stage: str, server_round: int, errors: Sequence[str]) -> str:
         """Log the most common of the errors that clients reported, and return it."""
         if not errors:
-            self.resolved("errors")
+            self.resolved(f"failed {stage}")
             return ""
         common = Counter(sorted(errors)).most_common(1)[0][0].strip()[-_ERROR_TAIL:]
         text = f"Round {server_round}: {len(errors)} client(s) failed: {common}"
-        self.warn("errors", text, about=common.rpartition("\n")[2])
+        self.warn(f"failed {stage}", text, about=common.rpartition("\n")[2])
         return common
 
-    def may_tell(self, summary: DriftSummary) -> bool:
-        """Say whether anything may depend on a summary: one reply's is that client's own."""
-        return summary.clients > 1 or self._min_clients == 1
-
-    def metrics(self, summary: DriftSummary) -> dict[str, float]:
+    def _drift(self, summary: DriftSummary) -> dict[str, float]:
         """Return what may be told of a summary."""
-        full = summary.clients >= self._min_clients
+        full = summary.clients >= self._options.min_clients
         if not full:
             self.warn(
                 "privacy",
-                f"With fewer than {self._min_clients} usable replies only mean drift and severity "
-                "are reported, and with one reply no drift at all: more would reveal single "
-                "clients' drift. Lower min_clients= on the strategy to report it anyway.",
+                f"With fewer than {self._options.min_clients} usable replies only mean drift and "
+                "severity are reported, and with one reply no drift at all: more would reveal "
+                "single clients' drift. Lower min_clients= on the strategy to report it anyway.",
             )
-        if not self.may_tell(summary):
+        if summary.clients == 1 and not full:
             return {}
         drifts = {"drift-mean": summary.mean}
         if full:
             drifts |= {"drift-max": summary.max, "drift-std": summary.std}
-        layers = summary.layers if full and self._by_layer else {}
+        layers = summary.layers if full and self._options.by_layer else {}
         by_layer = {f"drift-layer/{name}": mean for name, mean in layers.items()}
         values: dict[str, float | None] = {}
-        if self._normalize_rounds:
-            self._baseline = self._baseline or summary.mean or None
-            unit = self._baseline or 1.0  # without a baseline, every drift so far is 0
+        if self._options.normalize_rounds:
+            self.baseline = self.baseline or summary.mean or None
+            unit = self.baseline or 1.0  # without a baseline, every drift so far is 0
             values |= {f"normalized-{key}": v / unit for key, v in (drifts | by_layer).items()}
         else:
             values |= drifts
@@ -98,22 +129,8 @@ class Reporter:
         values["drift-dissimilarity"] = summary.dissimilarity if full else None
         return {key: v for key, v in values.items() if v is not None and math.isfinite(v)}
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return what later rounds' metrics depend on."""
-        return {"version": _STATE_VERSION, "baseline": self._baseline}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from `state_dict`'s result."""
-        baseline = state.get("baseline")
-        sound = baseline is None or (isinstance(baseline, int | float) and 0 < baseline < math.inf)
-        if state.get("version") != _STATE_VERSION or not sound:
-            raise ValueError(f"Not a version {_STATE_VERSION} state of a drift strategy: {state!r}")
-        self._baseline = baseline
-
-
-def log_round(
-    server_round: int, metrics: Mapping[str, float], summary: DriftSummary | None
-) -> None:
+def _log_round(server_round: int, metrics: Mapping[str, float]) -> None:
     """Log one line from the round's metrics, so that it says no more than they do."""
     parts = []
     for prefix in ("", "relative-", "normalized-"):
@@ -121,8 +138,8 @@ def log_round(
         stats = [f"{stat} {metrics[key]:.4g}" for stat, key in keys.items() if key in metrics]
         if stats:
             parts.append(f"{prefix.replace('-', ' ')}drift {', '.join(stats)}")
-    if summary and summary.severity is not None and "drift-severity" in metrics:
-        parts.append(f"{summary.severity.label}: {summary.severity.action}")
+    if "drift-severity" in metrics:
+        parts.append(Severity(int(metrics["drift-severity"])).label)
     counts = (f"{metrics[f'drift-{key}']} {key}" for key in ("clients", "rejected", "failed"))
     logger.info("Round %s: %s", server_round, " | ".join([*parts, ", ".join(counts)]))
 

@@ -1,22 +1,25 @@
 """The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result, Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 from unbitrium_flwr.strategies.flower import records
-from unbitrium_flwr.strategies.message_inbox import MessageInbox
-from unbitrium_flwr.strategies.report import logger
-from unbitrium_flwr.strategies.rounds import DriftOptions, Rounds
-from unbitrium_flwr.strategies.traits import Traits
+from unbitrium_flwr.strategies.flower.classes import Inner
+from unbitrium_flwr.strategies.flower.message_inbox import MessageInbox
+from unbitrium_flwr.strategies.options import Options
+from unbitrium_flwr.strategies.reporting import logger
+from unbitrium_flwr.strategies.rounds import Rounds
+from unbitrium_flwr.strategies.screening import screen_evaluation
 from unbitrium_flwr.strategies.wrapper import Wrapper
 
-_HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
-
+_STEPS = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
@@ -42,16 +45,16 @@ class DriftStrategy(Wrapper, Strategy):
     inner : flwr.serverapp.strategy.Strategy
         The strategy that samples clients and aggregates their replies.
     controller : DriftController, optional
-        Steers the clients' settings by drift, discards ruined rounds and rejects wild clients.
-    early_stopping : bool
-        Stop with the last good model when drift explodes and nothing helps; `stop_reason` then
-        says why. On by default, except around a differential-privacy wrapper.
+        Rescues a run that goes wrong; `DriftController.auto()` also makes a healthy one better.
+    early_stopping : bool, default True
+        Return the last good model in place of one that has blown up, and stop when training
+        does not recover; `stop_reason` then says why.
     include : str or iterable of str
         Names or glob patterns of arrays that count towards drift, whatever the defaults and
         `exclude` say. By default integers and normalisation statistics do not.
     exclude : str or iterable of str
         Names or glob patterns of arrays that do not count. They are aggregated all the same.
-    min_clients : int, default 4
+    min_clients : int, default 5
         With fewer usable replies than this, only the means and the severity are reported, and
         no drift at all for a single reply. 1 reports everything.
     by_layer : bool
@@ -60,6 +63,8 @@ class DriftStrategy(Wrapper, Strategy):
         Report drift as a multiple of the first round's mean, in place of raw magnitudes.
     band_edges : sequence of 4 floats
         The mean relative drift at which Low, Moderate, High and Severe begin.
+    exact_drift : bool
+        Report drift around a differential-privacy wrapper, although it gets no noise.
 
     Examples
     --------
@@ -69,18 +74,16 @@ class DriftStrategy(Wrapper, Strategy):
     0.1
     """
 
-    def __init__(self, inner: Strategy, **options: Unpack[DriftOptions]) -> None:
+    def __init__(self, inner: Strategy, **options: Any) -> None:
         if not isinstance(inner, Strategy):
             raise TypeError(
                 f"DriftStrategy wraps an instance of a flwr.serverapp.strategy class, got {inner!r}"
                 ". For flwr.server.strategy, which has aggregate_fit, use LegacyDriftStrategy."
             )
         self.inner = inner
-        traits = Traits(inner, FedAvg, hooks=("aggregate_train", "_check_and_log_replies"))
-        self._rounds = Rounds(traits, options)
+        self._rounds = Rounds(Inner(inner), Options.of(options))
         self._model_key = ""
-        self._also_sent: dict[str, ArrayRecord] = {}
-        self._failed_rounds: int | None = None  # counted in start(), until a client succeeds
+        self._also_sent: set[str] = set()
         self._so_far: Result | None = None  # in start(), what an early stop would return
 
     def summary(self) -> None:
@@ -96,31 +99,35 @@ class DriftStrategy(Wrapper, Strategy):
             if self._so_far is not None:
                 raise _Stopped
             return []
-        model = records.to_tensors(arrays)
+        rounds, given = self._rounds, records.to_tensors(arrays)
+        if (model := rounds.begin(given)) != given:
+            arrays = records.to_record(model, like=arrays)
         messages = list(self.inner.configure_train(server_round, arrays, config, grid))
-        key = self._rounds.traits.setting("arrayrecord_key", "arrays")
-        self._also_sent = records.records_of(messages[0].content, ArrayRecord) if messages else {}
-        if key not in self._also_sent:
-            key = next((k for k, record in self._also_sent.items() if record is arrays), key)
-        self._model_key, sent = key, self._also_sent.pop(key, arrays)
-        # A subclass may send a part of the model, or a changed one, and clients start from that.
-        if sent is not arrays and all(m.content.get(key) == sent for m in messages):
-            model = (model if sent.keys() <= model.keys() else {}) | records.to_tensors(sent)
-        self._rounds.begin(model, len(messages))
-        if self._rounds.steering.controller:
-            for message in messages:
-                self._steer(message)
+        key = rounds.inner.setting("arrayrecord_key", "arrays")
+        first = records.records_of(messages[0].content, ArrayRecord) if messages else {}
+        if key not in first:
+            key = next((k for k, sent in first.items() if sent is arrays or len(first) == 1), key)
+        self._model_key, self._also_sent = key, first.keys() - {key}
+        sharing: dict[int, tuple[ArrayRecord, list[object]]] = {}
+        for message in messages:
+            sent = message.content.get(key)
+            sent = sent if isinstance(sent, ArrayRecord) else arrays
+            sharing.setdefault(id(sent), (sent, []))[1].append(message.metadata.dst_node_id)
+            self._give_own_config(message)
+        for sent, clients in sharing.values():
+            rounds.note_sent(clients, records.to_tensors(sent))
         return messages
 
-    def _steer(self, message: Message) -> None:
-        """Change a copy of the config: the user's own lives on into the next round."""
+    def _give_own_config(self, message: Message) -> None:
+        """Steer a copy: Flower shares one config between all messages, and between rounds."""
         configs = records.records_of(message.content, ConfigRecord)
-        key = self._rounds.traits.setting("configrecord_key", "config")
+        key = self._rounds.inner.setting("configrecord_key", "config")
         key = next(iter(configs)) if len(configs) == 1 else key
-        config = configs.get(key, ConfigRecord())
-        if changes := self._rounds.steering.changes(config, fit_api=False):
-            steered = ConfigRecord({**config, **changes})
-            message.content = RecordDict({**message.content, key: steered})
+        config, client = configs.get(key, ConfigRecord()), message.metadata.dst_node_id
+        changes = self._rounds.instructions.changes(client, config, fit_api=False)
+        if changes or key in configs:
+            own = ConfigRecord({**config, **changes})
+            message.content = RecordDict({**message.content, key: own})
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -136,16 +143,11 @@ class DriftStrategy(Wrapper, Strategy):
         """
         if self.stop_reason:
             return None, None
-        inbox = MessageInbox(self.inner, self._rounds.traits, replies)
-        inbox.read_metrics(training=True)
-        inbox.read_arrays(self._rounds.sent, self._model_key, self._also_sent)
+        inbox = MessageInbox(self._rounds, replies)
+        inbox.read_arrays(self._model_key, self._also_sent)
         model, metrics = self._rounds.finish(server_round, inbox)
-        if self._failed_rounds is not None and metrics:
-            # Clients that diverge do work: the controller or the early stop deals with them.
-            dealt_with = metrics.get("control-discarded") or self.stop_reason
-            failed = self._rounds.failure and not dealt_with
-            self._failed_rounds = self._failed_rounds + 1 if failed else None
-            self._raise_after(_HOPELESS_AFTER)
+        if self._so_far is not None:
+            self._rounds.raise_if_all_failed(last_round=False)
         arrays = None if model is None else records.to_record(model, like=inbox.result)
         record = MetricRecord(metrics) if metrics else None
         if self._so_far is not None and record:
@@ -163,13 +165,18 @@ class DriftStrategy(Wrapper, Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Have the inner strategy aggregate the usable replies."""
-        inbox = MessageInbox(self.inner, self._rounds.traits, replies)
-        inbox.read_metrics(training=False)
-        accepted = self._rounds.screen_evaluation(server_round, inbox.replies, inbox.tie_break)
-        if accepted is None:
-            return None
-        messages = [inbox.message(reply) for reply in accepted]
-        metrics = self.inner.aggregate_evaluate(server_round, messages + inbox.failed)
+        inbox, reporter = MessageInbox(self._rounds, replies, "evaluate"), self._rounds.reporter
+        accepted = screen_evaluation(inbox.replies, self._rounds.inner)
+        reporter.rejections("evaluation", server_round, inbox.replies)
+        reporter.errors("evaluation", server_round, inbox.errors)
+        metrics = None
+        if not self._rounds.inner.is_flowers("aggregate_evaluate"):
+            messages = [reply.source for reply in accepted]
+            metrics = self.inner.aggregate_evaluate(server_round, messages + inbox.failed)
+        elif any(reply.weight for reply in accepted):
+            metrics = MetricRecord(inbox.client_metrics(accepted))
+        elif accepted:
+            reporter.warn("evaluation", "Evaluation is skipped: every reply has weight 0.")
         if self._so_far is not None and metrics is not None:
             self._so_far.evaluate_metrics_clientapp[server_round] = metrics
         return metrics
@@ -186,38 +193,48 @@ class DriftStrategy(Wrapper, Strategy):
             first five rounds.
         """
         overridden = type(self.inner).start is not Strategy.start
-        start = self._inner_calling_back().start if overridden else super().start
-        self._failed_rounds, self._so_far = 0, Result()
+        start = self.inner.start if overridden else super().start
+        self._so_far = Result()
         call = inspect.signature(start).bind(grid, initial_arrays, *args, **kwargs)
         for arguments in (call.arguments, *(a for a in call.arguments.values() if type(a) is dict)):
             if arguments.get("evaluate_fn"):
                 arguments["evaluate_fn"] = _recording(arguments["evaluate_fn"], self._so_far)
         try:
-            result = start(*call.args, **call.kwargs)
-            self._raise_after(1)
+            with self._called_back() if overridden else nullcontext():
+                result = start(*call.args, **call.kwargs)
+            self._rounds.raise_if_all_failed(last_round=True)
         except _Stopped:
             result = self._so_far
         finally:
-            self._failed_rounds = self._so_far = None
+            self._so_far = None
         if isinstance(result, Result) and not result.arrays:
             result.arrays = initial_arrays
         return result
 
-    def _raise_after(self, rounds: int) -> None:
-        if (self._failed_rounds or 0) >= rounds:
-            raise RuntimeError(
-                f"Every client failed in all {self._failed_rounds} round(s): {self._rounds.failure}"
-            )
+    @contextmanager
+    def _called_back(self) -> Iterator[None]:
+        """Make the inner strategy's own `start` loop take the wrapper's steps.
 
-    def _inner_calling_back(self) -> Strategy:
-        """Return a twin of the inner strategy, sharing its state, whose steps are the wrapper's.
-
-        A subclass's own `start` loop then runs as written, and still gets drift and screening.
+        While the wrapper takes one, the strategy has its own steps back.
         """
-        steps = ("configure_train", "aggregate_train", "aggregate_evaluate")
-        cls = type(self.inner)
-        twin: Strategy = object.__new__(
-            type(cls.__name__, (cls,), {step: staticmethod(getattr(self, step)) for step in steps})
-        )
-        twin.__dict__ = self.inner.__dict__
-        return twin
+        attributes = vars(self.inner)
+        own = {step: attributes[step] for step in _STEPS if step in attributes}
+
+        def restore() -> None:
+            for step in _STEPS:
+                del attributes[step]
+            attributes.update(own)
+
+        def take(step: str, *args: Any, **kwargs: Any) -> Any:
+            restore()
+            try:
+                return getattr(self, step)(*args, **kwargs)
+            finally:
+                attributes.update(redirected)
+
+        redirected = {step: partial(take, step) for step in _STEPS}
+        attributes.update(redirected)
+        try:
+            yield
+        finally:
+            restore()

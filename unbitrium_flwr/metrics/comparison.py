@@ -1,4 +1,4 @@
-"""One pass over the replies' bytes that screens them, measures drift and averages them."""
+"""One pass over clients' models that finds broken ones, measures drift and averages them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,23 +8,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unbitrium_flwr.metrics import npy
+from unbitrium_flwr.metrics.kernel import Broken, Layer, LayerReader, scratch_size, work_dtype
 from unbitrium_flwr.metrics.norms import STRIP
 from unbitrium_flwr.metrics.workers import map_with_scratch, worker_count
-from unbitrium_flwr.strategies.block import Broken, LayerReader, scratch_size, work_dtype
-from unbitrium_flwr.strategies.layout import Layer
-from unbitrium_flwr.strategies.output import blank_file
-from unbitrium_flwr.strategies.reply import Reply, quoted, usable
 
 _MAX_BLOCK = 128 * STRIP
 _BLOCKS_PER_JOB = 4
 
 
 @dataclass
-class Sweep:
-    """What a pass found. `drifts` is per client, so it must not outlive the round."""
+class Comparison:
+    """What a pass found. `drifts` is per client, so it must not outlive the round.
+
+    If any client is `broken`, the rest means nothing.
+    """
 
     drifts: np.ndarray
     shares: np.ndarray
+    broken: dict[int, str] = field(default_factory=dict)  # the first array that is not finite
     global_norm: float = 0.0
     step_norm: float = 0.0
     layer_means: dict[str, float] = field(default_factory=dict)
@@ -38,44 +40,42 @@ class _Job(NamedTuple):
     file: BytesIO | None
 
 
-def sweep(
-    layers: Sequence[Layer], replies: Sequence[Reply], *, average: bool, max_drift: float
-) -> Sweep | None:
-    """Reject the replies with values that cannot be used, and sweep over the others.
+def compare(
+    layers: Sequence[Layer],
+    models: Sequence[Sequence[bytes]],
+    weights: Sequence[float] = (1.0,),
+    *,
+    average: bool = False,
+    give_up: bool = True,
+) -> Comparison:
+    """Compare models, each a list of `.npy` bytes, with the layers' own values.
 
-    The result has the same bits as if the rejected replies had never come. Returns None if
-    no reply is left.
+    With `give_up`, the pass ends at the first block that holds a broken value.
     """
-    # A diverged client shows in the first block, so the first pass gives up at once. Later
-    # ones go on to the end, so that many broken clients do not cost a pass each.
-    give_up = True
-    while remaining := usable(replies):
+    found = Comparison(np.zeros(len(models)), np.array(weights, np.float64))
+    found.shares /= found.shares.sum() or 1.0
+    if layers:
         with np.errstate(all="ignore"):
-            found = _one_pass(layers, remaining, average, give_up)
-        if len(usable(remaining)) == len(remaining):
-            if found.drifts.max() <= max_drift:
-                return found
-            for client in np.flatnonzero(~(found.drifts <= max_drift)):
-                remaining[client].reject("its values are too large to aggregate", diverged=True)
-        give_up = False
-        del found
-    return None
+            _fill(found, layers, models, average, give_up)
+    return found
 
 
-def _one_pass(
-    layers: Sequence[Layer], replies: Sequence[Reply], average: bool, give_up: bool
-) -> Sweep:
-    weights = np.array([reply.weight for reply in replies], dtype=np.float64)
-    found = Sweep(np.zeros(len(replies)), weights / (weights.sum() or 1.0))
+def _fill(
+    found: Comparison,
+    layers: Sequence[Layer],
+    models: Sequence[Sequence[bytes]],
+    average: bool,
+    give_up: bool,
+) -> None:
     size = sum(layer.size for layer in layers)
     itemsize = work_dtype(max(layers, key=lambda layer: layer.size)).itemsize
-    block = _block_size(sum(layer.nbytes for layer in layers) // itemsize, len(replies))
+    block = _block_size(sum(layer.nbytes for layer in layers) // itemsize, len(models))
     scratch = scratch_size(block, itemsize)
-    files = {layer.name: blank_file(layer) for layer in layers} if average else {}
+    files = {layer.name: npy.blank(layer.header, layer.nbytes) for layer in layers if average}
 
     def jobs() -> Iterator[_Job]:
         for index, layer in enumerate(layers):
-            reader = LayerReader(layer, [reply.tensors[index] for reply in replies], found.shares)
+            reader = LayerReader(layer, [model[index] for model in models], found.shares)
             starts = range(0, layer.size, block)
             for first in range(0, len(starts), _BLOCKS_PER_JOB):
                 part = starts[first : first + _BLOCKS_PER_JOB]
@@ -84,22 +84,18 @@ def _one_pass(
     total, workers = np.zeros(0), worker_count(itemsize * size, scratch)
     for job, lengths in map_with_scratch(_run, jobs(), scratch, workers):
         if isinstance(lengths, Broken):
-            for client in lengths.clients:
-                replies[client].reject(
-                    f"{quoted(job.layer.name)} holds NaN or infinite values", diverged=True
-                )
+            found.broken = dict.fromkeys(lengths.clients, job.layer.name) | found.broken
             if give_up:
-                return found
-            lengths = np.zeros(len(replies) + 2)
+                return
+            lengths = np.zeros(len(models) + 2)
         total = np.hypot(total, lengths) if job.starts[0] else lengths
         if job.layer.measured and job.starts[-1] + block >= job.layer.size:
             found.global_norm = math.hypot(found.global_norm, total[0])
             found.step_norm = math.hypot(found.step_norm, total[1])
             np.hypot(found.drifts, total[2:], out=found.drifts)
-            found.layer_means[job.layer.name] = float(np.add.reduce(total[2:] / len(replies)))
+            found.layer_means[job.layer.name] = float(np.add.reduce(total[2:] / len(models)))
     # With no view of it left, a file gives up its buffer without a copy.
     found.average = {name: file.getvalue() for name, file in files.items()}
-    return found
 
 
 def _block_size(model_size: int, clients: int) -> int:

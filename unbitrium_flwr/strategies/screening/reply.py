@@ -1,7 +1,8 @@
-"""A client's reply in a form that both Flower APIs share, and the order of a round's replies."""
+"""A client's message and reply in a form that both Flower APIs share, and the replies' order."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeVar
@@ -9,11 +10,40 @@ from zlib import crc32
 
 import numpy as np
 
+from unbitrium_flwr.metrics import npy
+
 _T = TypeVar("_T")
 _H = TypeVar("_H", bound=Hashable)
 
-_NUMBERS = (int, float, np.integer, np.floating)
-_MAX_WEIGHT = 2**53  # beyond it, floats no longer count examples
+Model = dict[str, bytes]
+"""Each array's `.npy` bytes, by name."""
+
+Form = frozenset[tuple[str, tuple[int, ...], str]]
+"""Each array's name, shape and kind of number. Precision may differ between clients."""
+
+KINDS = {"b": "boolean", "i": "integer", "u": "integer", "f": "float", "c": "complex"}
+
+
+class SentModel:
+    """The arrays that a client received. `arrays` and `form` hold those that are numbers."""
+
+    def __init__(self, tensors: Mapping[str, bytes]) -> None:
+        self.tensors, self.names = dict(tensors), tuple(tensors)
+        self.arrays: dict[str, np.ndarray] = {}
+        for name, data in tensors.items():
+            with suppress(ValueError):
+                self.arrays[name] = npy.view(data)
+        self.form: Form = frozenset(
+            (name, array.shape, KINDS[array.dtype.kind]) for name, array in self.arrays.items()
+        )
+        self._lengths = [len(tensors[name]) for name in self.arrays]
+        self._headers = [tensors[n][: -a.nbytes or None] for n, a in self.arrays.items()]
+
+    def encodes_like(self, tensors: Sequence[bytes]) -> bool:
+        """Say whether the arrays have this model's very headers, which spares parsing them."""
+        return list(map(len, tensors)) == self._lengths and all(
+            map(bytes.startswith, tensors, self._headers)
+        )
 
 
 @dataclass(slots=True, eq=False)
@@ -22,9 +52,13 @@ class Reply:
 
     source: Any  # the API's own object
     sender: object
-    weight: float = 0
+    weight: Any  # as it came, until it is screened
+    metrics: Mapping[str, Any]
+    sent: SentModel = SentModel({})  # noqa: RUF009 - never changed
     names: Sequence[str] = ()
     tensors: Sequence[bytes] = ()
+    labelled_numpy: bool = True
+    other_arrays: Sequence[tuple[str, bytes]] = ()  # of further records
     fault: str | None = None
     diverged: bool = False  # rejected for what too high a learning rate also causes
 
@@ -32,13 +66,6 @@ class Reply:
         """Reject the reply; the first reason stands."""
         if self.fault is None:
             self.fault, self.diverged = fault, diverged
-
-    def weigh(self, key: str, weight: Any) -> None:
-        """Take the reply's weight, or reject the reply for it."""
-        if isinstance(weight, _NUMBERS) and 0 <= weight <= _MAX_WEIGHT:
-            self.weight = float(weight)
-        else:
-            self.reject(f"{key!r} is missing, negative or not a usable number")
 
 
 def usable(replies: Iterable[Reply]) -> list[Reply]:
