@@ -428,6 +428,8 @@ def test_each_metric_is_averaged_over_the_clients_that_have_it(stage):
         reply.content["metrics"].update(extra)
     result = getattr(federation.strategy, f"aggregate_{stage}")(1, replies)
     means = dict(result[1] if stage == "train" else result)
+    assert np.isnan(means.pop("never"))
+    assert means.pop("ragged") == [1]
     assert means == {"auc": pytest.approx(0.7), "f1": pytest.approx([0.6, 0.5]), "own": 7}
 
 
