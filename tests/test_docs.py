@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord
 
 from tests.in_process import LocalGrid, run_study_here
 from tests.private_flower import ROOT
+from tests.training.test_table_data import patients
 from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.cli import main
 from unbitrium_flwr.study.config import StudyTable
@@ -47,6 +48,7 @@ def test_python_blocks(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", pages_with("toml"))
 def test_toml_blocks_are_studies(page, tmp_path):
+    patients()[0].assign(notes=range(300)).to_csv(tmp_path / "sites.csv", index=False)
     for block in blocks(page, "python"):
         if named := re.match(r"# (\w+\.py)\n", block):
             (tmp_path / named[1]).write_text(block)
@@ -64,7 +66,7 @@ def test_commands(tmp_path, monkeypatch):
     np.savetxt("counts.csv", counts, fmt="%d", delimiter=",")
     lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
     commands = re.findall(r"(?m)^unbitrium-flwr ((?:init|partition|fit) .*)", lines)
-    assert [main(shlex.split(command)) for command in commands] == [0] * 4
+    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands) != []
 
 
 def test_links_lead_somewhere():

@@ -95,6 +95,13 @@ def test_a_fifth_of_each_clients_rows_of_each_class_is_held_out(tmp_path):
     assert abs(held_out - pd.crosstab(table.site, table.outcome).to_numpy() / 5).max() < 1
 
 
+def test_a_row_with_only_a_label_is_no_note(tmp_path):
+    table = patients()[0][["outcome", "age", "ward"]]
+    table.loc[[5, 298, 299], ["age", "ward"]] = None
+    data = load(tmp_path, table, client_column="")
+    assert len(data.train_labels) + len(data.test_labels) == 300
+
+
 def test_real_targets_are_never_classes(tmp_path):
     table, risk = patients()
     for targets in (risk, np.rint(100 * risk)):
@@ -148,6 +155,7 @@ def changed(row, column, value):
         (changed(3, "outcome", "Ill"), {}, "'Ill' and 'ill' look like one class"),
         (changed(3, "site", ""), {}, "line 5, column 'site': '' is no client"),
         (changed(3, "age", "<5"), {}, "line 5, column 'age': '<5' is not a number"),
+        (patients()[0].assign(share="5%"), {}, "line 2, column 'share': '5%' has a unit"),
         (changed(3, "age", "1e999"), {}, "line 5, column 'age': 'inf' is not finite"),
         (patients()[0].assign(name=[f"p{n}" for n in range(300)]), {}, "'name' .* ignore-columns"),
         ("site;dose;outcome\na;1.234;no\nb;12;yes\n", {}, "'1.234' may have decimals or thousands"),

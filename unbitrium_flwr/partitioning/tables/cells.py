@@ -135,9 +135,11 @@ def _without_margins(cells: pd.DataFrame, widths: pd.Series, separator: str) -> 
     per_line = filled.sum(axis=1)
     if not per_line.any():
         raise ValueError("the table is empty.")
-    # The header is the first line that fills over half of the columns; a note fills one cell.
+    # The header is the first line that fills over half of the columns.
     usual = per_line[per_line > 0].quantile(0.75, interpolation="higher")
-    inside = (2 * per_line > usual).cummax() & (per_line > (usual > 2))
+    inside = (2 * per_line > usual).cummax() & (per_line > 0)
+    if usual > 2:
+        inside &= ~_are_notes(cells.loc[:, filled[inside].any().idxmax()], per_line)
     used = filled[inside].any().to_numpy()
     width = widths[inside].mode().max()
     too_short = widths < min(width, np.flatnonzero(used)[-1] + 1)
@@ -152,6 +154,13 @@ def _without_margins(cells: pd.DataFrame, widths: pd.Series, separator: str) -> 
     skipped = tuple(cells.index[~inside & (per_line > 0)])
     titles = [f"#{number}" for number in range(1, table.shape[1] + 1)]
     return Table(table.set_axis(titles, axis=1), False, separator, skipped)
+
+
+def _are_notes(first: pd.Series, per_line: pd.Series) -> pd.Series:
+    """Mark lines with nothing but words of their own in the first column: comments, or a footer."""
+    alone = (per_line == 1) & first.str.contains("[^-+.,0-9]") & ~first.duplicated()
+    below = (alone | (per_line == 0))[::-1].cummin()[::-1]
+    return alone & (below | first.str.startswith("#"))
 
 
 def _read_parquet(path: Path) -> Table:

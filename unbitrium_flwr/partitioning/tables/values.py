@@ -4,9 +4,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from unbitrium_flwr.partitioning.tables.cells import Table, first_of
@@ -14,6 +16,7 @@ from unbitrium_flwr.partitioning.tables.cells import Table, first_of
 # How R, pandas, databases, spreadsheets and the UCI repository write a missing value.
 MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-", ".", "\u2013", "\u2014")
 _OTHER_MARK = {".": ",", ",": "."}
+_SAMPLED_CELLS = 100
 _GAPS = " \xa0\u202f'\u2019"  # between thousands
 _MINUS = "\u2212"
 
@@ -65,13 +68,20 @@ def _readings(column: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.float6
     """Read a column with a decimal point, and with a decimal comma."""
     if pd.api.types.is_numeric_dtype(column):
         return (column.to_numpy(np.float64, na_value=np.nan),) * 2
-    codes, distinct = as_text(column).factorize()
+    text = as_text(column)
+    with suppress(pa.ArrowInvalid):  # Most columns are plain numbers, which Arrow reads fastest.
+        plain = np.array(pa.array(text.mask(text == "", "nan")).cast(pa.float64()))
+        if not text.str.contains(".", regex=False).any():
+            return plain, plain
+        if text.head(_SAMPLED_CELLS).str.contains(r"\.(?:\d{1,2}$|\d{4})").any():
+            return plain, np.full(len(plain), np.nan)
+    codes, distinct = text.factorize()
     readings = []
     for decimal in _OTHER_MARK:
         valid = distinct.where(distinct.str.fullmatch(_number_pattern(decimal)), "nan")
-        plain = valid.str.replace(f"[{_OTHER_MARK[decimal]}{_GAPS}]", "", regex=True)
-        plain = plain.str.replace(",", ".").str.replace(_MINUS, "-")
-        readings.append(plain.to_numpy(object).astype(np.float64)[codes])
+        digits = valid.str.replace(f"[{_OTHER_MARK[decimal]}{_GAPS}]", "", regex=True)
+        digits = digits.str.replace(",", ".").str.replace(_MINUS, "-")
+        readings.append(digits.to_numpy(object).astype(np.float64)[codes])
     return readings[0], readings[1]
 
 

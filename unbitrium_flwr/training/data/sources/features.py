@@ -11,6 +11,7 @@ MAX_CATEGORIES = 1000
 MAX_VALUES = 2_000_000_000
 # Numbers beside words, as in 1, 2 and "3+", are categories if there are no more than this.
 _MOST_MIXED_CATEGORIES = 10
+_AMOUNT = "-?[$€£¥] ?[-0-9.,]+|[-0-9.,]+ ?[%$€£¥]"
 _LEAVE_OUT = "leave the column out with ignore-columns."
 
 Features = dict[str, NDArray[np.generic]]
@@ -46,7 +47,10 @@ def _encode(cells: pd.Series, numbers: pd.Series, training: NDArray[np.bool_]) -
             f"{first_of(cells, words)} is not a number, but most of the column is. Correct it, "
             f"empty it if it is missing, or {_LEAVE_OUT}"
         )
-    return _one_hot(as_text(cells).mask(missing & ~words, ""), training)
+    text = as_text(cells).mask(missing & ~words, "")
+    if text[words].str.fullmatch(_AMOUNT).all():
+        raise ValueError(f"{first_of(cells, words)} has a unit. Remove it, or {_LEAVE_OUT}")
+    return _one_hot(text, training)
 
 
 def _is_index(numbers: pd.Series) -> bool:
