@@ -165,3 +165,12 @@ def test_a_workers_error_shows_the_users_line(tmp_path):
         RuntimeError, match=re.escape(f"test_own_models.py, line {line}, in forward")
     ):
         run_app(tmp_path, model=own("Misshapen"), **TINY)
+
+
+def test_bfloat16_trains_nearly_the_same_float32_weights(tmp_path):
+    full, half = (
+        load_file(run_app(tmp_path / name, model="lenet", precision=name, **TINY).model_file)
+        for name in ("float32", "bfloat16")
+    )
+    torch.testing.assert_close(half, full, atol=1e-3, rtol=0)
+    assert not torch.equal(half["conv1.weight"], full["conv1.weight"])

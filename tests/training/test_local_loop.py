@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.training.test_fast_convolutions import sped_up
 from tests.training.test_helpers import penalty
 from unbitrium_flwr.training import Classification, LocalSettings
 from unbitrium_flwr.training.local import loop
@@ -80,6 +81,7 @@ def test_lenet_is_the_textbook_one(shape, rows):
     torch.manual_seed(0)
     model, data = build_model("lenet", shape, 3), images(rows, shape)
     data.inputs[:, :, : shape[1] // 2] = 0  # a blank background makes ties in the pooling
+    sped_up(model, data.tensors(data.rows, "cpu")[0])
     weights = [parameter.detach().clone().requires_grad_() for parameter in model.parameters()]
     inputs, labels = data.tensors(data.rows, "cpu")
     scores = inputs

@@ -5,7 +5,7 @@ As in the paper, clients count equally, whatever their sizes.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from unbitrium_flwr.algorithms import ClientRule, ServerRound, ServerRule
 from unbitrium_flwr.algorithms.ranges import within
@@ -19,7 +19,7 @@ class Server(ServerRule):
     def __init__(self, alpha: float = 0.01) -> None:
         super().__init__()
         self.alpha = within("alpha", alpha, zero=False)
-        self.h: Weights = {}
+        self.h: dict[str, Any] = {}
 
     def step(self, round: ServerRound) -> Weights:
         new = {}

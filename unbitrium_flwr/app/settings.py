@@ -181,6 +181,7 @@ class RunSettings(Table):
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0)
     batch_size: int = Field(16, ge=1)
+    precision: Annotated[str, _one_of(("float32", "bfloat16"))] = "float32"
     augment: Annotated[
         list[Annotated[str, _one_of(AUGMENTATIONS, or_import_path=True)]],
         BeforeValidator(_list_from_text),

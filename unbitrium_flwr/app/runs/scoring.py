@@ -43,7 +43,7 @@ class Scorer:
             self._test_groups, groups = self._data.strata.test, len(self._data.strata.names)
             self._tested = np.bincount(self._test_groups, minlength=groups)
             counts = clients.label_counts(self._data) * (self._tested > 0)
-            self._scored = counts.any(1)
+            self._scored = counts.sum(1) > 0
             self._shares = counts[self._scored] / counts[self._scored].sum(1, keepdims=True)
 
     @property

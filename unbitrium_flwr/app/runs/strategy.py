@@ -83,11 +83,12 @@ class RunStrategy:
         # Built-in servers draw nothing here, so they need not wait for each other.
         with nullcontext() if self._settings.strategy in TITLES else self._seeded(number, 1):
             new, metrics = self._wrapper.aggregate_train(number, replies)
-        if unknown := sorted((new or {}).keys() - arrays.keys()):
+        new = new or ArrayRecord()
+        if unknown := sorted(new.keys() - arrays.keys()):
             raise ValueError(
                 f"the strategy returned the array {unknown[0]!r}, which it was not given"
             )
-        model = {name: _like(old, (new or {}).get(name, old)) for name, old in arrays.items()}
+        model = {name: _like(old, new.get(name, old)) for name, old in arrays.items()}
         return ArrayRecord(model), metrics or MetricRecord()
 
     def save(self) -> tuple[dict[str, Any], RecordDict]:

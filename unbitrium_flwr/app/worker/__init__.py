@@ -66,6 +66,8 @@ def evaluate_part(content: RecordDict) -> RecordDict:
             examples = Examples(data.train_inputs, data.train_labels, rows, reusable.tokens)
         model = reusable.load(content.array_records["arrays"], training=False)
         with seeded(random_stream(place.job.settings.seed, Stream.SCORING, int(span[0]))):
-            arrays = loop.evaluate(model, place.task, examples, part["batch"], part["wanted"])
+            arrays = loop.evaluate(
+                model, place.task, examples, part["batch"], part["wanted"], bfloat16=place.bfloat16
+            )
         found[block] = ArrayRecord({name: Array(array) for name, array in arrays.items()})
     return found

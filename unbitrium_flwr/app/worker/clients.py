@@ -47,7 +47,7 @@ class Letter:
 
     def key_of(self, kind: type, usual: str) -> str | None:
         """Return the name of the model's or the config's record, which a strategy may choose."""
-        keys = records_of(self.content, kind)
+        keys: dict[str, Any] = records_of(self.content, kind)
         return usual if usual in keys else next(iter(keys), None)
 
     @property
@@ -83,6 +83,7 @@ def train_client(place: Workplace, letter: Letter) -> RecordDict:
             id=letter.client,
             round=letter.round,
             momentum=settings.momentum,
+            bfloat16=place.bfloat16,
             message=letter.content,
             state=letter.state,
         )

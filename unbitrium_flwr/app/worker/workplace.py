@@ -1,6 +1,7 @@
 """What a worker holds for a run. Data and models stay warm between messages."""
 
 from collections import OrderedDict
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import nn
 from unbitrium_flwr.app.job import Job, Stream, decode_data, random_stream
 from unbitrium_flwr.app.worker.devices import choose_device
 from unbitrium_flwr.training.data.cache import is_shared, open_shared, share
-from unbitrium_flwr.training.local.examples import Examples, Rows
+from unbitrium_flwr.training.local.examples import Examples, Rows, Tensors
 from unbitrium_flwr.training.models import build_model, model_builder
 from unbitrium_flwr.training.models.reusable import ReusableModel, materialize, takes_tokens
 from unbitrium_flwr.training.seeding import seeded
@@ -35,6 +36,7 @@ class Workplace:
         if not is_shared(fingerprint) and share(decode_data(settings, job.host)) != fingerprint:
             raise ValueError(f"this machine's copy of {settings.dataset} differs from the server's")
         self.data = open_shared(fingerprint)
+        self.bfloat16 = settings.precision == "bfloat16"
         self.task, self.algorithm = job.task(self.data), job.algorithm()
 
     @classmethod
@@ -49,13 +51,15 @@ class Workplace:
         build = model_builder(settings.model, self.job.host.code_dir)
         key = (
             build,
-            repr(self.data.input_shape),
-            self.data.num_outputs,
+            self.job.data_fingerprint,
             settings.seed,
             self.device,
         )
         if key not in _models:
-            _models[key] = ReusableModel(self._build().to(self.device))
+            model = ReusableModel(self._build().to(self.device))
+            if self.device.type == "cpu":
+                model.speed_up(self._few_inputs(model.tokens), self._seeded)
+            _models[key] = model
         _models.move_to_end(key)
         while len(_models) > 1 and (
             len(_models) > _MOST_MODELS
@@ -81,11 +85,16 @@ class Workplace:
 
     def _build(self, *variant: int) -> nn.Module:
         settings, data = self.job.settings, self.data
-        with seeded(random_stream(settings.seed, Stream.WEIGHTS, *variant)):
+        with self._seeded(*variant):
             model = build_model(
                 settings.model, data.input_shape, data.num_outputs, self.job.host.code_dir
             )
-            rows = np.zeros(2, np.int64)
-            examples = Examples(data.train_inputs, data.train_labels, rows, takes_tokens(model))
-            materialize(model, examples.tensors(rows, "cpu")[0])
+            materialize(model, self._few_inputs(takes_tokens(model)))
         return model
+
+    def _seeded(self, *variant: int) -> AbstractContextManager[None]:
+        return seeded(random_stream(self.job.settings.seed, Stream.WEIGHTS, *variant))
+
+    def _few_inputs(self, tokens: bool) -> Tensors:
+        data, rows = self.data, np.arange(3) % len(self.data.train_labels)
+        return Examples(data.train_inputs, data.train_labels, rows, tokens).tensors(rows, "cpu")[0]

@@ -277,7 +277,8 @@ class _Reader:
     def read(self, node: Any) -> Any:
         if not isinstance(node, list):
             return node
-        kind, content, number, place = [*node, None, None][:4]
+        padded: list[Any] = [*node, None, None]
+        kind, content, number, place = padded[:4]
         if kind == "same":
             return self._seen[content]
         built = self._built.get(place)

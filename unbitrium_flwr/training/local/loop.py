@@ -16,13 +16,11 @@ from unbitrium_flwr.training.local.examples import Examples, Rows, Tensors
 from unbitrium_flwr.training.local.optimizers import Optimizer
 from unbitrium_flwr.training.local.rule import ClientRule
 from unbitrium_flwr.training.models.calling import call_model
-from unbitrium_flwr.training.models.dense import DenseNet
-from unbitrium_flwr.training.models.lenet import LeNet
 from unbitrium_flwr.training.proximal import ProximalTerm
 from unbitrium_flwr.training.records import to_record, to_tensors
 from unbitrium_flwr.training.settings import LocalSettings
 from unbitrium_flwr.training.step_hooks import add_into_gradients
-from unbitrium_flwr.training.tasks import Classification, Task
+from unbitrium_flwr.training.tasks import Task
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -64,6 +62,7 @@ class Client:
     id: int = 0
     round: int = 1
     momentum: float = 0.0
+    bfloat16: bool = False
     message: RecordDict = field(default_factory=RecordDict)
     state: RecordDict = field(default_factory=RecordDict)
     reply: RecordDict = field(default_factory=RecordDict)
@@ -108,13 +107,11 @@ class Client:
 
     def outputs(self, inputs: Tensors, weights: Mapping[str, Tensor] | None = None) -> Any:
         """Run the model, with other weights if they are given."""
-        return call_model(self.model, inputs, weights)
+        return call_model(self.model, inputs, weights, bfloat16=self.bfloat16)
 
     def backward(self, batch: Batch) -> Tensor:
         """Replace the gradients by those at the present weights, and return the task's loss."""
         self.optimizer.zero_grad()
-        if self._by_hand and (type(self.model) is DenseNet or self.model.suits(batch.inputs)):
-            return self.model.backpropagate(batch.inputs, batch.labels)
         with torch.enable_grad():
             batch.outputs = self.outputs(batch.inputs)
             batch.loss = task_loss = self.task.loss(batch.outputs, batch.labels)
@@ -124,11 +121,6 @@ class Client:
                     raise ValueError(f"{type(rule).__name__}.loss must return a tensor")
             batch.loss.backward()
         return task_loss.detach()
-
-    @cached_property
-    def _by_hand(self) -> bool:
-        plain = all(type(rule).loss is ClientRule.loss for rule in self.rules)
-        return plain and type(self.task) is Classification and type(self.model) in (DenseNet, LeNet)
 
     def _tensors(self, records: RecordDict, name: str) -> dict[str, Tensor]:
         tensors = to_tensors(records.array_records[name])
@@ -186,13 +178,19 @@ def _epochs(client: Client, rng: np.random.Generator, batch_size: int) -> Iterat
 
 @torch.no_grad()
 def evaluate(
-    model: nn.Module, task: Task, examples: Examples, batch_size: int, wanted: Sequence[str]
+    model: nn.Module,
+    task: Task,
+    examples: Examples,
+    batch_size: int,
+    wanted: Sequence[str],
+    *,
+    bfloat16: bool = False,
 ) -> dict[str, NDArray[Any]]:
     """Return each batch's summed "losses", and the "predictions" and "outputs" if wanted."""
     device = next(model.parameters()).device
     found: dict[str, list[Tensor]] = {name: [] for name in ("losses", *wanted)}
     for inputs, labels in examples.batches(examples.rows, batch_size, device):
-        outputs = call_model(model, inputs)
+        outputs = call_model(model, inputs, bfloat16=bfloat16)
         found["losses"].append(task.loss(outputs, labels).reshape(1) * len(labels))
         if "predictions" in found:
             found["predictions"].append(task.predict(outputs))

@@ -1,12 +1,15 @@
 """One built model that serves client after client, and never remembers the last."""
 
 import copy
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from flwr.app import ArrayRecord
 from torch import Tensor, nn
 
+from unbitrium_flwr.training.models import fast_convolutions
 from unbitrium_flwr.training.models.calling import call_model
 from unbitrium_flwr.training.records import to_record, to_tensors
 
@@ -94,6 +97,15 @@ class ReusableModel:
                 layer.eval()
         return self.module
 
+    def speed_up(self, inputs: Any, seeded: Callable[[], AbstractContextManager[None]]) -> None:
+        """Use faster convolutions, if the model gives the same numbers on these inputs."""
+
+        def outputs(training: bool) -> Any:
+            with seeded():
+                return call_model(self.load(ArrayRecord(), training=training), inputs)
+
+        fast_convolutions.speed_up(self.module, outputs)
+
     def record(self, names: list[str]) -> ArrayRecord:
         """Return the present values of these tensors."""
         # A module may have put a new tensor in a buffer's place.
@@ -141,9 +153,9 @@ class _StateOutside:
             table.update(first)
         for weight, trains in self._parameters:
             weight.grad, weight.requires_grad = None, trains
-        for tensor, first in self._tensors:
-            if not torch.equal(tensor, first):
-                tensor.data = first.clone()
+        for tensor, values in self._tensors:
+            if not torch.equal(tensor, values):
+                tensor.data = values.clone()
         memo = dict(self._shared) if self._mutable else {}
         for attributes, key, first in self._mutable:
             attributes[key] = copy.deepcopy(first, memo)

@@ -63,7 +63,7 @@ class Metric:
     def named(cls, name: str, code_dir: str) -> "Metric":
         """Find a built-in metric, or the user's `module:function`."""
         if name in METRICS:
-            return cls(name, METRICS[name])  # type: ignore[arg-type]
+            return cls(name, METRICS[name])
         return cls(name.partition(":")[2], import_function(name, code_dir))
 
     @property
