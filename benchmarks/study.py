@@ -9,9 +9,7 @@ Usage: python benchmarks/study.py --data-dir DIR --blazefl PYTHON --pfl PYTHON
 import argparse
 import os
 import tempfile
-import time
 import tomllib
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean, median
 
@@ -46,35 +44,6 @@ def export(folder, data_dir, runs):
             {"image": [encode(image[0]) for image in images], "label": labels}
         )
         split.cast_column("image", datasets.Image()).to_parquet(folder / "hub" / f"{name}.parquet")
-
-
-def kernels(own):
-    """Return the fewest seconds for one core's share of a round, on batches that are ready."""
-    import torch
-    from peers import workload
-
-    from unbitrium_flwr.training.local.loop import prepare_process
-    from unbitrium_flwr.training.models import lenet
-
-    prepare_process()
-    net, rounds = lenet((1, 28, 28), 10) if own else workload.lenet(), []
-    images, labels = torch.rand(250, 1, 28, 28), torch.randint(10, (32,))
-    parameters = list(net.parameters())
-    for _ in range(15):
-        start = time.perf_counter()
-        for _ in range(round(6000 / 32 / CORES)):
-            if not own:
-                net.zero_grad()
-                torch.nn.functional.cross_entropy(net(images[:32]), labels).backward()
-            with torch.no_grad():
-                if own:
-                    net.backpropagate(images[:32], labels)
-                torch._foreach_add_(parameters, [p.grad for p in parameters], alpha=-1e-3)
-        with torch.no_grad():
-            for _ in range(round(10_000 / 250 / CORES)):
-                net(images)
-        rounds.append(time.perf_counter() - start)
-    return min(rounds)
 
 
 def our_study(out, data_dir):
@@ -142,10 +111,7 @@ def main():
     for option in ("--data-dir", "--blazefl", "--pfl"):
         parser.add_argument(option, required=True)
     arguments = parser.parse_args()
-    with ProcessPoolExecutor(CORES) as pool:
-        for own, name in enumerate(("torch's layers", "this package's LeNet")):
-            print(f"Kernels alone, {name}: {max(pool.map(kernels, [own] * CORES)):.3f} s a round")
-    print("\n| | Whole (s) | A round (s) | FedAvg's accuracy |\n|---|--:|--:|--:|")
+    print("| | Whole (s) | A round (s) | FedAvg's accuracy |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for name, (seconds, a_round, accuracy) in measure(Path(folder), arguments):
             print(f"| {name} | {seconds:.1f} | {a_round:.3f} | {accuracy:.1%} |", flush=True)

@@ -17,7 +17,15 @@ USER_HOME_VARIABLE = "UNBITRIUM_FLWR_USER_HOME"
 
 def _with_users_line(message: Message, context: Context, handle: ClientAppCallable) -> Message:
     with showing_users_line():
-        return handle(message, context)
+        try:
+            return handle(message, context)
+        except RuntimeError as error:
+            if "use_deterministic_algorithms" not in str(error):
+                raise
+            raise RuntimeError(
+                f"{str(error).partition(', but you')[0]} on this device, so the run would not "
+                "repeat. Use another layer, or set deterministic = false"
+            ) from error
 
 
 app = ClientApp(mods=[_with_users_line])
@@ -40,7 +48,7 @@ def capacity(message: Message, context: Context) -> Message:
     if ray is not None and ray.is_initialized():
         mine, cluster = ray.get_runtime_context().get_assigned_resources(), ray.cluster_resources()
         workers = int(min(cluster[kind] / mine[kind] for kind in ("CPU", "GPU") if kind in mine))
-        unassigned_gpu = "GPU" in cluster and "GPU" not in mine and len(ray.nodes()) == 1
+        unassigned_gpu = "GPU" in cluster and "GPU" not in mine
     answer = ConfigRecord({"nodes": nodes, "workers": workers, "unassigned-gpu": unassigned_gpu})
     return Message(RecordDict({"capacity": answer}), reply_to=message)
 

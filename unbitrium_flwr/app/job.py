@@ -54,8 +54,6 @@ class Job(BaseModel, frozen=True):
     settings: RunSettings
     host: Host
     data_fingerprint: str
-    # Set where Ray hides the machine's GPUs because the federation assigns none.
-    visible_gpus: str | None = None
 
     @cached_property
     def content(self) -> RecordDict:

@@ -150,7 +150,8 @@ class Host(Table):
 
     data_dir: str = ""
     code_dir: str = ""
-    device: Annotated[str, _one_of(("auto", "cpu", "cuda"))] = "auto"
+    device: Annotated[str, _one_of(("auto", "cpu", "cuda", "mps"))] = "auto"
+    deterministic: bool = True
 
 
 class RunSettings(Table):

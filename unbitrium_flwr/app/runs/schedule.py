@@ -9,9 +9,10 @@ from pathlib import Path
 
 from unbitrium_flwr.app.inputs import InputLoader, RunInputs
 from unbitrium_flwr.app.job import Job
+from unbitrium_flwr.app.logs import logger
 from unbitrium_flwr.app.runs.run import Row, Run
 from unbitrium_flwr.app.settings import Host, RunSettings
-from unbitrium_flwr.app.transport.dispatcher import Capacity, Dispatcher
+from unbitrium_flwr.app.transport.dispatcher import ASSIGN_GPUS, Capacity, Dispatcher
 from unbitrium_flwr.app.transport.hosting import HostedClients
 from unbitrium_flwr.results.launches import describe_launch
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
@@ -45,6 +46,8 @@ class Schedule:
     ) -> None:
         """Run what is unfinished. The first failure ends all runs; each can be resumed."""
         failures: list[Exception] = []
+        if capacity.unassigned_gpu and self._host.device == "auto":
+            logger.warning("Workers train on CPUs, since they have no GPU. %s", ASSIGN_GPUS)
 
         def attempt(planned: PlannedRun, inputs: RunInputs) -> None:
             threading.current_thread().name = planned.label
@@ -76,7 +79,6 @@ class Schedule:
             settings=RunSettings.parse_stored(planned.settings),
             host=self._host,
             data_fingerprint=inputs.fingerprints["data"],
-            visible_gpus=capacity.visible_gpus,
         )
         hosted = HostedClients(dispatcher, job, inputs.clients)
         run = Run(hosted, store, on_round)

@@ -1,7 +1,6 @@
 """Let many runs share one Grid, and hear of replies sooner than `send_and_receive` does."""
 
 import itertools
-import os
 import threading
 import time
 from concurrent.futures import Future
@@ -12,6 +11,7 @@ from typing import Any, Self, cast
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
+ASSIGN_GPUS = 'Assign some with --federation-config "client-resources-num-gpus=0.25".'
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 0.25
 
 
@@ -29,7 +29,7 @@ class Capacity:
 
     nodes: int
     workers: int
-    visible_gpus: str | None
+    unassigned_gpu: bool
 
 
 class Dispatcher:
@@ -75,8 +75,7 @@ class Dispatcher:
         workers = answer["workers"] or len(nodes)
         for _ in range(workers):
             self.send("query.prepare", RecordDict())
-        first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        return Capacity(len(nodes), workers, first_gpu if answer["unassigned-gpu"] else None)
+        return Capacity(len(nodes), workers, answer["unassigned-gpu"])
 
     def _connected(self, at_least: int) -> list[int]:
         while len(nodes := list(self._grid.get_node_ids())) < at_least:

@@ -42,7 +42,7 @@ class Workplace:
     @classmethod
     def of(cls, job: Job) -> "Workplace":
         """Return the workplace on this worker's device."""
-        return cls(job, choose_device(job.host.device, job.visible_gpus))
+        return cls(job, choose_device(job.host.device, job.host.deterministic))
 
     @cached_property
     def model(self) -> ReusableModel:
