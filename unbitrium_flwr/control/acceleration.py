@@ -51,7 +51,7 @@ class Acceleration:
         >>> for agreement in (None, 0.9, 0.9, 0.9):
         ...     pace = Acceleration().step(pace, agreement, plain=None)
         >>> pace.momentum, pace.averaging
-        (0.5, 0.0)
+        (0.6, 0.0)
         """
         refuted = plain is False or pace.plain_rounds < 0
         plain_rounds = -1 if refuted else pace.plain_rounds + 1
@@ -61,7 +61,7 @@ class Acceleration:
         noisy = min(max(1 - smoothed / self.steady, 0.0), 1.0)
         streak = pace.streak + 1 if agreement > self.overshoot else 0
         # Nesterov's schedule, begun anew after an overshoot (O'Donoghue and Candès, 2015).
-        momentum = min(max(streak - 1, 0) / (streak + 2), self.max_momentum)
+        momentum = min(max(streak - 1, 0) / (streak + 1), self.max_momentum)
         return Pace(
             agreement=smoothed,
             window=min(pace.window + 1, self.max_window) * noisy,
