@@ -37,8 +37,12 @@ print(len(MoDMSampler.from_mixture(parse_mixture("bimodal", 2), 3).partition([0,
         "from unbitrium_flwr.partitioning import MoDM",
         "from unbitrium_flwr.training import ProximalTerm",
         "from unbitrium_flwr.study import write_report",
-        "from unbitrium_flwr.cli import main; main(['report', '.'])",
     ],
 )
 def test_a_missing_extra_gives_the_line_that_installs_it(code):
     assert without_extras(code).endswith('pip install ".[simulation]"\n')
+
+
+def test_a_report_asks_only_for_its_own_extra():
+    code = "from unbitrium_flwr.cli import main; main(['report', '.'])"
+    assert without_extras(code).endswith('pip install ".[report]"\n')

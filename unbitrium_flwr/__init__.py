@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from unbitrium_flwr.metrics import ClientDriftNorm, Severity
     from unbitrium_flwr.strategies import DriftStrategy, LegacyDriftStrategy
 
+__version__ = "0.1.0"
 __all__ = ["ClientDriftNorm", "DriftController", "DriftStrategy", "LegacyDriftStrategy", "Severity"]
 
 __getattr__ = lazy_exports(

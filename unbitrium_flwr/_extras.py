@@ -1,16 +1,16 @@
 """Turn a missing optional dependency into the line that installs it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
 class MissingExtraError(ModuleNotFoundError):
-    """A part of the package was used without the `simulation` extra."""
+    """A part of the package was used without its extra."""
 
 
 @contextmanager
-def needs_simulation_extra(part: str) -> Iterator[None]:
-    """Wrap the imports that only the `simulation` extra provides."""
+def needs_extra(part: str, extra: str) -> Iterator[None]:
+    """Wrap the imports that only an extra provides."""
     try:
         yield
     except MissingExtraError:
@@ -18,6 +18,11 @@ def needs_simulation_extra(part: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise MissingExtraError(
             f"{part} needs {error.name}. In a clone of unbitrium-flwr, run: "
-            'pip install ".[simulation]"',
+            f'pip install ".[{extra}]"',
             name=error.name,
         ) from error
+
+
+def needs_simulation_extra(part: str) -> AbstractContextManager[None]:
+    """Wrap the imports that only the `simulation` extra provides."""
+    return needs_extra(part, "simulation")

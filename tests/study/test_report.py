@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -80,12 +81,16 @@ def test_the_page_works_offline_in_chromium(out, tmp_path):
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
     assert "did worse than FedAvg: Diverging by" in finding
-    assert f"No difference from FedAvg was found for {ODD_NAME}" in finding.replace(
-        "Rescued and ", ""
-    )
+    assert re.search(rf"{re.escape(ODD_NAME)} is .* but that is not settled", finding)
     assert "Same gave exactly the same models as FedAvg" in finding
-    assert arms == ["FedAvg", "Same", ODD_NAME, "Diverging (3 stopped)", "Rescued"]
-    assert len(widths) == 3 and all(widths)
+    assert arms == [
+        "FedAvg",
+        "Same",
+        ODD_NAME,
+        "Diverging (3 stopped, 3 learned nothing)",
+        "Rescued",
+    ]
+    assert len(widths) == 5 and all(widths)
     assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]
     assert trouble == []
 
@@ -96,7 +101,7 @@ def test_the_command_rebuilds_the_same_files_elsewhere(out, tmp_path, capsys):
     assert main(["report", str(moved)]) == 0
     assert "did worse than FedAvg" in " ".join(capsys.readouterr().out.split())
     figures = [
-        f"figures/{name}-1.{kind}" for name in ("rounds", "clients") for kind in ("pdf", "svg")
+        f"figures/{name}-1.{kind}" for name in ("score", "clients") for kind in ("pdf", "svg")
     ]
     for name in ["report.html", "rounds.csv", "summary.tex", *figures]:
         assert (moved / name).read_bytes() == (out / name).read_bytes(), name

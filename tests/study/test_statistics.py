@@ -32,8 +32,8 @@ def test_equal_arms_are_called_different_in_at_most_one_study_of_twenty(seeds, a
         ([0.3], "too few seeds"),
         ([0.05, 0.052, 0.049], "better"),
         ([-0.05, -0.052, -0.049], "worse"),
-        ([0.05, -0.01, 0.02], "no difference found"),
-        ([1 / 360] * 3, "no difference found"),  # one test image, three times by chance
+        ([0.05, -0.01, 0.02], "not settled"),
+        ([1 / 360] * 3, "not settled"),  # one test image, three times by chance
     ],
 )
 def test_verdicts(differences, verdict):

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +14,23 @@ from unbitrium_flwr.app.user_code import file_fingerprints
 from unbitrium_flwr.results import damage
 from unbitrium_flwr.results.files import write_json
 from unbitrium_flwr.results.manifest import MANIFEST_FILE, ROUNDS_KEY, Manifest, PlannedRun
+from unbitrium_flwr.results.tuning import choose, needed_runs
 
+Check = Callable[[RunSettings, Host, InputLoader], None]
 DAMAGED_FOLDER = "damaged"
 _NO_STATE = "it has no state to go on from"
 _REMEDY = "Use a new folder, or give the arm a new name to make it again here."
 
 
-def prepare_folder(manifest: Manifest, out: Path) -> list[str]:
+def prepare_folder(manifest: Manifest, out: Path, check: Check | None = None) -> list[str]:
     """Give each planned run its stored rounds and store the manifest, or refuse and touch nothing.
 
-    Return a sentence for each thing that the user should hear of.
+    `check` sees one run of each arm and sweep point that has work left. Return a sentence for
+    each thing that the user should hear of.
     """
     manifest.defaults = RunSettings.parse({}).model_dump()
-    loader = InputLoader(Host.parse(manifest.host))
-    fitting = None
+    host = Host.parse(manifest.host)
+    loader, fitting = InputLoader(host), None
     if (out / MANIFEST_FILE).exists():
         stored = Manifest.read(out)
         if stored.kind != "study":
@@ -36,9 +39,14 @@ def prepare_folder(manifest: Manifest, out: Path) -> list[str]:
         fitting = _Fitting(manifest, stored, out, loader)
     elif other := next((p for p in out.glob("[!.]*") if p.stem != MANIFEST_FILE), None):
         raise ValueError(f"{out} holds other files, such as {other.name}; choose a new folder")
-    for run in manifest.runs:  # So that a mistake in the data shows before Flower starts.
-        if run.seed == manifest.runs[0].seed:
-            loader.load(RunSettings.parse_stored(run.settings))
+
+    if check:
+        damaged = fitting.damaged if fitting else {}
+        needed = needed_runs(manifest, choose(manifest, out, damaged))
+        left = [run for run in needed if run.folder_name in damaged or not run.is_done(out)]
+        for run in {repr((run.arm, run.cell)): run for run in left}.values():
+            check(RunSettings.parse_stored(run.settings), host, loader)
+
     notes = fitting.apply() if fitting else []
     manifest.data = loader.data_fingerprints
     manifest.write(out)
@@ -83,13 +91,14 @@ class _Fitting:
         self._planned = {run.place: run for run in stored.runs}
         held = [run for run in (*stored.runs, *stored.shelved) if run.store(out).has_results()]
         self._held = {run.folder_name: run for run in held}
-        self._damaged = {
+        self.damaged = {
             run.folder_name: found for run in held if (found := damage.in_rounds(run.store(out)))
         }
         self._too_short: list[str] = []
         self._old_fingerprints: list[PlannedRun] = []
         if held:
             self._keep_defaults(manifest.defaults | RunSettings.BEFORE_THE_KEY | stored.defaults)
+        self._assign_folders()
 
     def _keep_defaults(self, defaults: dict[str, Any]) -> None:
         """New seeds and arms get the folder's defaults too, or they would not pair with the old."""
@@ -111,7 +120,7 @@ class _Fitting:
         self._manifest.runs = list(map(kept, self._manifest.runs))
         self._manifest.defaults = defaults
 
-    def apply(self) -> list[str]:
+    def _assign_folders(self) -> None:
         wanted = self._manifest.runs
         found = self._match(wanted)
         taken = set(self._held)
@@ -123,6 +132,9 @@ class _Fitting:
         ]
         reused = {run.folder_name for run in found.values()}
         self._manifest.shelved = [run for name, run in self._held.items() if name not in reused]
+
+    def apply(self) -> list[str]:
+        """Make the only changes to stored runs, and return what to say."""
         for run in self._old_fingerprints:
             store = run.store(self._out)
             write_json(store.inputs_file, store.inputs() | {"fingerprints": self._inputs_of(run)})
@@ -155,7 +167,7 @@ class _Fitting:
     def _misfit(self, stored: PlannedRun, run: PlannedRun) -> str | None:
         """Say why a stored run with the right settings cannot serve as `run`."""
         store, rounds = stored.store(self._out), run.rounds or 0
-        if stored.folder_name in self._damaged:
+        if stored.folder_name in self.damaged:
             return None if stored.place == run.place else "it is damaged"
         if what := self._changed_input(stored):
             return f"the {what} changed since"
@@ -190,7 +202,7 @@ class _Fitting:
         notes = []
         for run in self._manifest.runs:
             store = run.store(self._out)
-            found = self._damaged.get(run.folder_name)
+            found = self.damaged.get(run.folder_name)
             check = damage.in_model if store.is_finished() else damage.in_checkpoint
             if found := found or check(store):
                 aside = self._out / DAMAGED_FOLDER

@@ -74,7 +74,7 @@ class InputLoader:
 
     def load(self, settings: RunSettings) -> RunInputs:
         """Return a run's inputs."""
-        source = _data_source(settings)
+        source = data_source(settings)
         if source not in self.data_fingerprints:
             with showing_users_line():
                 self.data_fingerprints[source] = share(decode_data(settings, self._host))
@@ -91,7 +91,7 @@ class InputLoader:
         return RunInputs({"data": data, "partition": partition, **self._code[paths]}, clients)
 
 
-def _data_source(settings: RunSettings) -> str:
+def data_source(settings: RunSettings) -> str:
     """Name the data set, with all that decides how it is read."""
     parts = [settings.dataset]
     if is_generated(settings.dataset):

@@ -4,10 +4,18 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import unbitrium_flwr
 from unbitrium_flwr._extras import MissingExtraError, needs_simulation_extra
-from unbitrium_flwr.cli import fit, init, partition, report, study
+from unbitrium_flwr.cli import fit, init, merge, partition, report, study
 
-COMMANDS = {"init": init, "study": study, "report": report, "partition": partition, "fit": fit}
+COMMANDS = {
+    "init": init,
+    "study": study,
+    "report": report,
+    "merge": merge,
+    "partition": partition,
+    "fit": fit,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="unbitrium-flwr", description="Client drift studies and partitions for Flower."
     )
+    version = f"%(prog)s {unbitrium_flwr.__version__}"
+    parser.add_argument("--version", action="version", version=version)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(

@@ -1,6 +1,8 @@
-"""The report's figures."""
+"""Draw the figures. Each is one panel, so that it fits a phone and a column of a paper."""
 
-from collections.abc import Sequence
+import itertools
+import textwrap
+from collections.abc import Callable, Sequence
 from io import BytesIO
 from typing import Any
 
@@ -11,8 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from unbitrium_flwr.metrics import BAND_EDGES, Severity
-from unbitrium_flwr.report.runs import StoredRun
-from unbitrium_flwr.report.statistics import CONFIDENCE, ArmSummary
+from unbitrium_flwr.report.runs import StoredArm, StoredRun
+from unbitrium_flwr.report.statistics import CONFIDENCE
+from unbitrium_flwr.report.summary import ArmSummary
+from unbitrium_flwr.report.wording import in_words, is_share
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -24,128 +28,208 @@ STYLE: dict[Any, Any] = {
     "svg.hashsalt": "unbitrium-flwr",
     "pdf.fonttype": 42,
 }
+Colours = dict[str, Any]
 _COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_KEY_COLOUR = "#555555"
 _BANDS = ("#f2f8f2", "#e4f1e4", "#fdf6dd", "#fde6d0", "#fad7d7")
-_LEVERS = {
-    "control-lr-scale": ("learning rate factor", "-"),
-    "control-epochs-scale": ("epochs factor", "--"),
-    "control-mu": ("mu", ":"),
+_DASHES: tuple[Any, ...] = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_DRIFTS = {
+    "relative-drift-mean": "Mean relative drift",
+    "normalized-drift-mean": "Mean drift, against the first round's",
+    "drift-mean": "Mean drift",
 }
-_LEGEND_COLUMNS = 4
+_EVENTS = {
+    "control-discarded": ("x", "discarded round"),
+    "control-rolled-back": ("<", "rollback"),
+    "drift-withheld": ("v", "model withheld"),
+    "drift-stopped": ("s", "early stop"),
+}
+_NOT_LEVERS = ("control-confirmed", "control-discarded", "control-rolled-back", "control-ignored")
+_REPLIES = {"drift-clients": "used", "drift-rejected": "rejected", "drift-failed": "failed"}
+_WIDTH = 4.6
+_LEGEND_CHARACTERS = 62
 
 
-def arm_colours(arms: Sequence[str], baseline: str) -> dict[str, Any]:
+def arm_colours(arms: Sequence[str], baseline: str) -> Colours:
     """Give the baseline black, and the other arms colours that colour-blind readers can tell."""
-    ordered = [baseline, *(arm for arm in dict.fromkeys(arms) if arm != baseline)]
-    palette = [*_COLOURS, *colormaps["tab20"](range(20))]
-    return {arm: palette[index % len(palette)] for index, arm in enumerate(ordered)}
+    ordered = sorted(dict.fromkeys(arms), key=lambda arm: arm != baseline)
+    palette = [*_COLOURS, *colormaps["tab20b"](range(0, 20, 2)), *colormaps["tab20"](range(20))]
+    return dict(zip(ordered, itertools.cycle(palette)))
 
 
 def render(figure: Figure, kind: str) -> bytes:
     """Return the figure as "svg" or "pdf", with no date in it."""
     content = BytesIO()
-    figure.savefig(
-        content, format=kind, metadata={"Date" if kind == "svg" else "CreationDate": None}
-    )
+    metadata = {"Date" if kind == "svg" else "CreationDate": None}
+    figure.savefig(content, format=kind, metadata=metadata)
     figure.set_layout_engine("none")  # The next format reuses the layout.
     return content.getvalue()
 
 
-def differences(summaries: Sequence[ArmSummary], baseline: str, colours: dict[str, Any]) -> Figure:
+def differences(summaries: Sequence[ArmSummary], baseline: str, colours: Colours) -> Figure:
     """Plot each arm's paired difference from the baseline, with its interval."""
     compared = [(s, s.difference) for s in summaries if s.difference is not None]
-    figure = Figure(figsize=(9, 0.9 + 0.28 * len(compared)), layout="constrained")
+    name = compared[0][0].score.name
+    scale, unit = (100, "points, ") if is_share(name) else (1, "")
+    labels = [textwrap.fill(s.arm.label, 30, max_lines=3) for s, _ in compared]
+    lines = max(label.count("\n") for label in labels) + 1
+    height = 0.9 + (0.12 + 0.15 * lines) * len(compared)
+    figure = Figure(figsize=(1.3 * _WIDTH, height), layout="constrained")
     axes = figure.subplots()
     axes.axvline(0, color="#888888", linewidth=1)
     for place, (summary, difference) in enumerate(compared):
-        colour = colours[summary.arm]
-        axes.plot(difference.mean * 100, place, "o", color=colour)
+        colour = colours[summary.arm.name]
+        axes.plot(difference.mean * scale, place, "o", color=colour)
         if difference.low is not None and difference.high is not None:
-            axes.plot([difference.low * 100, difference.high * 100], [place, place], color=colour)
-    labels = [", ".join(filter(None, [s.cell_label, s.arm])) for s, _ in compared]
+            axes.plot([difference.low * scale, difference.high * scale], [place] * 2, color=colour)
     axes.set_yticks(range(len(compared)), labels)
     axes.set_ylim(len(compared) - 0.5, -0.5)
-    axes.set_xlabel(f"Final accuracy minus that of {baseline} (points, {CONFIDENCE:.0%} intervals)")
+    label = f"Final {in_words(name)} minus that of {baseline} ({unit}{CONFIDENCE:.0%} intervals)"
+    axes.set_xlabel(textwrap.fill(label, 56, max_lines=2))
     return figure
 
 
-def curves(runs: Sequence[StoredRun], colours: dict[str, Any]) -> Figure:
-    """Plot accuracy and drift by round for one cell, and the controllers' decisions."""
-    arms: dict[str, list[StoredRun]] = {}
-    for run in runs:
-        arms.setdefault(run.plan.arm, []).append(run)
-    steered = {arm: own for arm, own in arms.items() if own[0].plan.settings["controller"] != "off"}
-    handles = [Line2D([], [], color=colours[arm], label=arm) for arm in arms]
-
-    # Fixed margins draw in half the time that a layout engine takes.
-    legend_inches = 0.2 * -(-(len(arms) + 1 + len(_LEVERS) * bool(steered)) // _LEGEND_COLUMNS)
-    height = 3.3 + legend_inches
-    figure = Figure(figsize=(12 if steered else 9, height))
-    margins = {"left": 0.055, "right": 0.985, "wspace": 0.22, "top": 1 - 0.3 / height}
-    accuracy, drift, *control = figure.subplots(
-        1, 3 if steered else 2, gridspec_kw=margins | {"bottom": (0.6 + legend_inches) / height}
-    )
-    for arm, own in arms.items():
-        _plot_over_seeds(accuracy, [_accuracies(run) for run in own], colours[arm])
-        _plot_over_seeds(drift, [run.series("relative-drift-mean") for run in own], colours[arm])
-    accuracy.set_title("Test accuracy")
-    accuracy.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
-    handles += _mark_events(drift, runs, colours)
-    _draw_bands(drift)
-    for axes in control:
-        handles += _plot_levers(axes, steered, colours)
-    last_round = max(run.plan.settings["num-server-rounds"] for run in runs)
-    for axes in figure.axes:
-        axes.set(xlabel="Round", xlim=(0, last_round * 1.01))
-        axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    labels = [str(handle.get_label()) for handle in handles]
-    figure.legend(handles, labels, loc="lower center", ncols=_LEGEND_COLUMNS, frameon=False)
+def score(arms: Sequence[StoredArm], colours: Colours, name: str, title: str) -> Figure:
+    """Plot a study's score by round."""
+    figure, axes = _panel(arms, colours, title)
+    _plot_over_seeds(axes, arms, colours, lambda run: _to_planned_end(run, name))
+    if is_share(name):
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    elif not arms[0].runs[0].score.higher_is_better:  # A run that diverged would flatten the rest.
+        start = max(run.rounds[0].get(name, 0) for arm in arms for run in arm.runs if run.rounds)
+        if 0 <= axes.dataLim.y0 < 2 * start < axes.dataLim.y1:
+            axes.set_ylim(0, 2 * start)
     return figure
 
 
-def _accuracies(run: StoredRun) -> dict[int, float]:
+def metric(arms: Sequence[StoredArm], colours: Colours, key: str) -> Figure:
+    """Plot any metric by round."""
+    figure, axes = _panel(arms, colours, textwrap.shorten(key, 50, placeholder=key[:49] + "…"))
+    _plot_over_seeds(axes, arms, colours, lambda run: run.series(key))
+    return figure
+
+
+def drift(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
+    """Plot mean drift over the severity bands, with discarded rounds and stops."""
+    runs = [(arm, run) for arm in arms for run in arm.runs]
+    key = next((key for key in _DRIFTS if any(run.series(key) for _, run in runs)), None)
+    if key is None:
+        return None
+    events = {
+        event: points
+        for event in _EVENTS
+        if (
+            points := [
+                (row["round"], row[key], colours[arm.name])
+                for arm, run in runs
+                for row in run.rounds
+                if row.get(event) and key in row
+            ]
+        )
+    }
+    keys = [_key(_EVENTS[event][1], marker=_EVENTS[event][0], ls="") for event in events]
+    figure, axes = _panel(arms, colours, _DRIFTS[key], keys)
+    _plot_over_seeds(axes, arms, colours, lambda run: run.series(key))
+    for event, points in events.items():
+        rounds, drifts, point_colours = zip(*points, strict=True)
+        axes.scatter(rounds, drifts, color=point_colours, marker=_EVENTS[event][0], s=24, zorder=3)
+    if key == "relative-drift-mean":
+        _draw_bands(axes)
+    return figure
+
+
+def decisions(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
+    """Plot what the controllers set, on each arm's first seed."""
+    keys = dict.fromkeys(key for arm in arms for row in arm.runs[0].rounds for key in row)
+    levers = [key for key in keys if key.startswith("control-") and key not in _NOT_LEVERS]
+    labels = {key: in_words(key.removeprefix("control-")) for key in levers}
+    title = "Controller's settings" + ", first seed" * any(len(arm.runs) > 1 for arm in arms)
+    return _steps(arms, colours, title, labels)
+
+
+def replies(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
+    """Plot how many replies were used, were rejected and failed."""
+    if figure := _steps(arms, colours, "Replies", _REPLIES):
+        figure.axes[0].yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    return figure
+
+
+def _steps(
+    arms: Sequence[StoredArm], colours: Colours, title: str, labels: dict[str, str]
+) -> Figure | None:
+    if not (having := [arm for arm in arms if any(map(arm.runs[0].series, labels))]):
+        return None
+    dashes = dict(zip(labels, itertools.cycle(_DASHES)))
+    keys = [_key(label, ls=dashes[key]) for key, label in labels.items()]
+    figure, axes = _panel(having, colours, title, keys)
+    for arm, key in itertools.product(having, labels):
+        series = arm.runs[0].series(key)
+        style = {"ls": dashes[key], "color": colours[arm.name], "marker": "o" * (len(series) == 1)}
+        axes.step(list(series), list(series.values()), where="mid", **style)
+    return figure
+
+
+def _key(label: str, **style: Any) -> Line2D:
+    return Line2D([], [], color=_KEY_COLOUR, label=label, **style)
+
+
+def _panel(
+    arms: Sequence[StoredArm], colours: Colours, title: str, keys: Sequence[Line2D] = ()
+) -> tuple[Figure, Axes]:
+    """Return empty axes over the rounds, above a legend. Fixed margins draw twice as fast."""
+    handles = [Line2D([], [], color=colours[a.name], label=a.name, ls=_dash(a)) for a in arms]
+    handles += keys
+    labels = [textwrap.fill(str(handle.get_label()), 55, max_lines=2) for handle in handles]
+    columns = max(1, min(3, _LEGEND_CHARACTERS // (max(map(len, labels)) + 5)))
+    legend_inches = 0.19 * -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    height = 2.9 + legend_inches
+    figure = Figure(figsize=(_WIDTH, height))
+    margins = {"top": 1 - 0.3 / height, "bottom": (0.6 + legend_inches) / height}
+    axes = figure.subplots(gridspec_kw={"left": 0.13, "right": 0.97, **margins})
+    runs = [run for arm in arms for run in arm.runs if run.rounds]
+    last_round = max(run.plan.rounds or run.rounds[-1]["round"] for run in runs)
+    axes.set(title=title, xlabel="Round", xlim=(0, last_round * 1.02))
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
+    return figure, axes
+
+
+def _dash(arm: StoredArm) -> Any:
+    return "--" if arm.plan.is_reference else "-"
+
+
+def _to_planned_end(run: StoredRun, name: str) -> dict[int, float]:
     """A stopped run keeps its last score, or the mean would jump when it drops out."""
-    scores, settings = run.series("accuracy"), run.plan.settings
-    if run.outcome["status"] == "stopped":
-        last = run.outcome["rounds"]
-        later = [
-            r for r in range(last, settings["num-server-rounds"]) if r % settings["eval-every"] == 0
-        ]
-        scores |= dict.fromkeys([*later, settings["num-server-rounds"]], scores[last])
+    scores, end = run.series(name), run.plan.rounds or 0
+    if run.outcome.get("status") == "stopped" and (last := run.outcome["rounds"]) in scores:
+        later = [r for r in range(last, end) if r % run.plan.settings["eval-every"] == 0]
+        scores |= dict.fromkeys([*later, end], scores[last])
     return scores
 
 
-def _plot_over_seeds(axes: Axes, seeds: list[dict[int, float]], colour: Any) -> None:
-    rounds = sorted({number for series in seeds for number in series})
-    if rounds:
+def _plot_over_seeds(
+    axes: Axes,
+    arms: Sequence[StoredArm],
+    colours: Colours,
+    series_of: Callable[[StoredRun], dict[int, float]],
+) -> None:
+    for arm in arms:
+        seeds, colour = list(map(series_of, arm.runs)), colours[arm.name]
+        if not (rounds := sorted({number for series in seeds for number in series})):
+            continue
         values = np.array([[series.get(number, np.nan) for number in rounds] for series in seeds])
-        marker = "o" if len(rounds) == 1 else ""
-        axes.plot(rounds, np.nanmean(values, 0), color=colour, linewidth=1.4, marker=marker)
-        low, high = np.nanmin(values, 0), np.nanmax(values, 0)
-        axes.fill_between(rounds, low, high, color=colour, alpha=0.12, linewidth=0)
-
-
-def _mark_events(axes: Axes, runs: Sequence[StoredRun], colours: dict[str, Any]) -> list[Line2D]:
-    handles = []
-    events = (("control-discarded", "x", "discarded round"), ("drift-stopped", "s", "early stop"))
-    for metric, marker, label in events:
-        points = [
-            (row["round"], row["relative-drift-mean"], colours[run.plan.arm])
-            for run in runs
-            for row in run.rounds
-            if row.get(metric) and "relative-drift-mean" in row
-        ]
-        if points:
-            rounds, drifts, point_colours = zip(*points, strict=True)
-            axes.scatter(rounds, drifts, color=point_colours, marker=marker, s=24, zorder=3)
-            handles.append(Line2D([], [], color="#555555", marker=marker, ls="", label=label))
-    return handles
+        style = {"ls": _dash(arm), "marker": "o" * (len(rounds) == 1)}
+        axes.plot(rounds, np.nanmean(values, 0), color=colour, linewidth=1.4, **style)
+        if len(seeds) > 1:
+            low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+            axes.fill_between(rounds, low, high, color=colour, alpha=0.12, linewidth=0)
 
 
 def _draw_bands(axes: Axes) -> None:
-    lowest, highest = (axes.dataLim.minposy, axes.dataLim.y1) if axes.has_data() else (1.0, 1.0)
-    bottom, top = min(0.004, lowest / 1.3), min(max(2.5, highest * 1.3), 1000)
-    axes.set(yscale="log", ylim=(bottom, top), title="Mean relative drift")
+    bottom = min(0.004, axes.dataLim.minposy / 1.3)
+    top = min(max(2.5, axes.dataLim.y1 * 1.3), 1000)
+    axes.set_ylim(bottom, top)
+    axes.set_yscale("log")
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axes.yaxis.set_minor_locator(ticker.NullLocator())
     edges = (bottom, *BAND_EDGES, top)
@@ -156,14 +240,3 @@ def _draw_bands(axes: Axes) -> None:
         axes.text(
             0.99, middle, severity.label, transform=place, ha="right", va="center", color="#666666"
         )
-
-
-def _plot_levers(
-    axes: Axes, steered: dict[str, list[StoredRun]], colours: dict[str, Any]
-) -> list[Line2D]:
-    for arm, (run, *_) in steered.items():
-        for metric, (_, style) in _LEVERS.items():
-            series = run.series(metric)
-            axes.step(list(series), list(series.values()), style, where="post", color=colours[arm])
-    axes.set_title("Controller's settings, first seed")
-    return [Line2D([], [], color="#555555", ls=ls, label=label) for label, ls in _LEVERS.values()]

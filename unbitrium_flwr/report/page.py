@@ -1,7 +1,6 @@
-"""Write a results folder's report: the page, the tables and the figures."""
+"""Write a report: the page, the tables and the figures."""
 
-import base64
-from dataclasses import dataclass
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -9,110 +8,126 @@ from typing import Any
 import jinja2
 import matplotlib
 import pandas as pd
-from matplotlib.figure import Figure
 from rich.console import Console
 
 from unbitrium_flwr.metrics import Severity
-from unbitrium_flwr.partitioning.plot import plot_clusters
-from unbitrium_flwr.report import figures, tables
+from unbitrium_flwr.report import export, figures, tables
 from unbitrium_flwr.report.finding import state_finding
-from unbitrium_flwr.report.runs import StoredRun, load_runs, rounds_table
-from unbitrium_flwr.report.statistics import ArmSummary, summarize
+from unbitrium_flwr.report.gallery import MOST_OF_A_KIND, Gallery
+from unbitrium_flwr.report.runs import Results, read_results
+from unbitrium_flwr.report.summary import ArmSummary, summarize
 from unbitrium_flwr.results.files import replace_file
-from unbitrium_flwr.results.manifest import Manifest
+from unbitrium_flwr.results.manifest import MANIFEST_FILE
 
-_MOST_FIGURES_OF_A_KIND = 48
-
-
-@dataclass(frozen=True)
-class _Picture:
-    title: str
-    source: str
+PAGE = "report.html"
+_COMPARISON_FOLDER = "comparison"
+_OUR_MARK = b'<meta name="generator" content="unbitrium-flwr">'
 
 
-def write_report(out: str | Path, *, quiet: bool = False) -> pd.DataFrame:
-    """Rebuild `report.html`, the CSV files, `summary.tex` and `figures/`, and return the rounds."""
-    folder = Path(out).expanduser()
-    manifest = Manifest.read(folder)
-    runs = load_runs(manifest, folder)
-    rounds, summaries = rounds_table(runs), summarize(manifest, runs)
-    rows, finding = (
-        tables.readable_rows(summaries),
-        state_finding(manifest.baseline, summaries, runs),
-    )
+def write_report(
+    out: str | Path,
+    *others: str | Path,
+    into: str | Path | None = None,
+    last_rounds: int | None = None,
+    quiet: bool = False,
+) -> pd.DataFrame:
+    """Write `report.html`, the CSV files, `summary.tex` and `figures/`, and return the rounds.
 
-    texts = {"rounds.csv": tables.csv_text(rounds)}
-    if summaries:
-        texts["summary.csv"] = tables.csv_text(pd.DataFrame([s.row() for s in summaries]))
-        texts["summary.tex"] = tables.latex_table(rows, manifest.baseline)
-    with matplotlib.rc_context(figures.STYLE):
-        pictures = _draw(
-            folder / "figures", manifest, [run for run in runs if run.rounds], summaries
-        )
-    template = files("unbitrium_flwr.report").joinpath("report.html.jinja").read_text("utf-8")
-    texts["report.html"] = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-        manifest=manifest,
-        finding=finding,
-        rows=rows,
-        caption=tables.caption(manifest.baseline),
-        severities=list(Severity),
-        stops=[run for run in runs if run.outcome.get("reason")],
-        settings=_settings_overview(manifest),
-        **pictures,
-    )
+    Parameters
+    ----------
+    out, *others
+        Results folders, finished or not. Several are compared, with the first one's baseline.
+    into
+        Where to write: by default the one folder, or `comparison` for several.
+    last_rounds
+        Over how many last rounds to average the test scores, in place of the config's number.
+    quiet
+        Print nothing.
+    """
+    folders = [Path(folder).expanduser() for folder in (out, *others)]
+    results = read_results(folders)
+    if last_rounds is not None:
+        results = _scored_over(last_rounds, results)
+    target = _target_folder(folders, into)
+
+    summaries, rounds = summarize(results), results.rounds_table()
+    finding, lines = state_finding(results, summaries), tables.summary_lines(results, summaries)
+    rows = tables.main_rows(summaries, lines) if results.is_study else tables.latest_rows(results)
+    caption = summaries and tables.caption(results, summaries)
+    tuning = tables.tuning_lines(results)
+    shown = {"finding": finding, "rows": rows, "caption": caption}
+    texts = {
+        "rounds.csv": export.csv_text(rounds),
+        "summary.csv": lines and export.csv_text(pd.DataFrame(lines)),
+        "summary.tex": caption and export.latex_table(rows, caption),
+        "tuning.csv": tuning and export.csv_text(pd.DataFrame(tuning)),
+        PAGE: _page(results, summaries, lines, target, shown),
+    }
     for name, text in texts.items():
-        replace_file(folder / name, text.encode())
+        if text:
+            replace_file(target / name, text.encode())
+        else:
+            (target / name).unlink(missing_ok=True)  # An earlier report's would be out of date.
 
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
     if rows:
-        console.print("", tables.terminal_table(rows), "")
-    console.print(" ".join(finding))
-    console.print(f"Report: {folder / 'report.html'}", soft_wrap=True)
+        console.print("", export.terminal_table(rows, console.width), caption or "", "", sep="\n")
+    console.print(*finding, sep="\n")
+    console.print(f"Report: {target / PAGE}", soft_wrap=True)
     return rounds
 
 
-def _draw(
-    folder: Path, manifest: Manifest, runs: list[StoredRun], summaries: list[ArmSummary]
-) -> dict[str, Any]:
-    folder.mkdir(exist_ok=True)
-
-    def picture(name: str, title: str, figure: Figure) -> _Picture:
-        svg = figures.render(figure, "svg")
-        (folder / f"{name}.svg").write_bytes(svg)
-        (folder / f"{name}.pdf").write_bytes(figures.render(figure, "pdf"))
-        return _Picture(title, "data:image/svg+xml;base64," + base64.b64encode(svg).decode())
-
-    colours = figures.arm_colours([run.arm for run in manifest.runs], manifest.baseline)
-    cells: dict[str, list[StoredRun]] = {}
-    partitions: dict[str, StoredRun] = {}
-    for run in runs:
-        cells.setdefault(run.cell_label, []).append(run)
-        if run.plan.seed == runs[0].plan.seed:
-            partitions.setdefault(run.store.inputs()["fingerprints"]["partition"], run)
-
-    drawn: dict[str, Any] = {"curves": [], "clusters": [], "cell_count": len(cells)}
-    if any(summary.difference for summary in summaries):
-        figure = figures.differences(summaries, manifest.baseline, colours)
-        drawn["differences"] = picture("differences", "Paired differences", figure)
-    for number, (label, own) in enumerate(list(cells.items())[:_MOST_FIGURES_OF_A_KIND], 1):
-        drawn["curves"].append(picture(f"rounds-{number}", label, figures.curves(own, colours)))
-    for number, run in enumerate(list(partitions.values())[:_MOST_FIGURES_OF_A_KIND], 1):
-        clients, inputs = run.store.clients(), run.store.inputs()
-        counts = clients["label-counts"]
-        figure = plot_clusters(counts, clients.get("components"), inputs["class-names"])
-        title = (
-            f"{run.plan.label if len(partitions) > 1 else f'Seed {run.plan.seed}'}: "
-            f"{len(counts):,} clients hold {counts.sum():,} examples "
-            f"from a training split of {inputs['training-rows']:,}."
+def _scored_over(last_rounds: int, results: Results) -> Results:
+    if not results.is_study:
+        raise ValueError(
+            "last-rounds is for studies; a deployment's report shows the latest values"
         )
-        drawn["clusters"].append(picture(f"clients-{number}", title, figure))
-    return drawn
+    most = min(run.plan.rounds or 1 for run in results.runs)
+    if not 1 <= last_rounds <= most:
+        raise ValueError(
+            f"last-rounds must be from 1 to the runs' {most} rounds, not {last_rounds}"
+        )
+    return replace(results, manifest=replace(results.manifest, last_rounds=last_rounds))
 
 
-def _settings_overview(manifest: Manifest) -> dict[str, str]:
-    """Return each setting's values over all runs."""
-    values: dict[str, dict[str, None]] = {}
-    for run in manifest.runs:
-        for key, value in run.settings.items():
-            values.setdefault(key, {})[str(value)] = None
-    return {key: ", ".join(seen) for key, seen in values.items()}
+def _target_folder(folders: list[Path], into: str | Path | None) -> Path:
+    """Return where to write: the results' own folder, an empty one or an earlier report's."""
+    target = Path(into or (_COMPARISON_FOLDER if folders[1:] else folders[0])).expanduser()
+    if target.resolve() != folders[0].resolve() or folders[1:]:
+        page = target / PAGE
+        ours = page.is_file() and _OUR_MARK in page.read_bytes()
+        if (target / MANIFEST_FILE).exists() or (any(target.glob("[!.]*")) and not ours):
+            raise ValueError(f"{target} holds other files; choose a new folder for the report")
+        target.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _page(
+    results: Results,
+    summaries: list[ArmSummary],
+    lines: list[dict[str, Any]],
+    folder: Path,
+    shown: dict[str, Any],
+) -> str:
+    with matplotlib.rc_context(figures.STYLE):
+        gallery = Gallery(folder / "figures", results)
+        pictures = {
+            "differences": gallery.differences(summaries),
+            "curves": gallery.curves(),
+            "partitions": gallery.partitions(),
+        }
+    by_client, further = tables.score_rows(summaries, lines)
+    template = files("unbitrium_flwr.report").joinpath("report.html.jinja").read_text("utf-8")
+    return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
+        manifest=results.manifest,
+        is_study=results.is_study,
+        by_client=by_client,
+        further=further,
+        tuning=tables.tuning_rows(results),
+        undrawn_cells=max(len(results.by_cell()) - MOST_OF_A_KIND, 0),
+        stops=[r for arm in results.arms for r in arm.runs if r.outcome.get("reason")],
+        severities=list(Severity),
+        settings=tables.used_settings(results),
+        **shown,
+        **pictures,
+    )

@@ -5,12 +5,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from unbitrium_flwr.app.checks import check_run
 from unbitrium_flwr.app.folder import prepare_folder
 from unbitrium_flwr.results.files import exclusive
 from unbitrium_flwr.results.manifest import MANIFEST_FILE, WRITER_LOCK
 from unbitrium_flwr.study.config import own_code_afresh, read_study
 from unbitrium_flwr.study.launch import Engine, launched
 from unbitrium_flwr.study.progress import StudyProgress
+from unbitrium_flwr.study.tracking import require_libraries
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,19 +62,21 @@ def run_study(
     """
     out = Path(out).expanduser().absolute()
     manifest = read_study(config, data_dir, resuming=(out / MANIFEST_FILE).exists())
+    require_libraries(manifest.trackers)
     engine = Engine(workers, ray_address, superlink, federation_config)
     out.mkdir(parents=True, exist_ok=True)
     with exclusive(out / _STUDY_LOCK, patience=0):
         # A killed study's ServerApp needs a moment to be ended.
         with exclusive(out / WRITER_LOCK, patience=5), own_code_afresh(manifest):
-            notes = prepare_folder(manifest, out)
+            notes = prepare_folder(manifest, out, check_run)
         progress = StudyProgress(manifest, out, show_rounds=show_rounds, quiet=quiet)
         for note in notes:
             progress.say(note)
-        if not progress.all_finished():
-            with progress, launched(out, engine) as processes:
-                import_module("unbitrium_flwr.report.page")  # while Flower starts
-                processes.wait_until(progress.all_finished, pause=0.1)
+        with progress.trackers:
+            if not progress.all_finished():
+                with progress, launched(out, engine) as processes:
+                    import_module("unbitrium_flwr.report.page")  # while Flower starts
+                    processes.wait_until(progress.all_finished, pause=0.1)
 
         from unbitrium_flwr.report.page import write_report
 

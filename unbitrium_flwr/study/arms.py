@@ -9,14 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from unbitrium_flwr.algorithms import TITLES
 from unbitrium_flwr.app.settings import RunSettings
+from unbitrium_flwr.report.wording import spelled
 
 MAX_RUNS = 10_000
 OPTION = "options."
-_TITLES = (
-    *("FedAvg", "FedProx", "SCAFFOLD", "FedNova", "FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"),
-    *("FedDyn", "FedACG", "MOON", "FedSAM", "FedLC"),
-)
 _COLUMNS = ("arm", "round", "seeds", "accuracy", "loss")
 
 
@@ -117,13 +115,10 @@ def _is_list_of_values(key: str, value: Any) -> bool:
 
 
 def _spelled(settings: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key.removeprefix('proximal-')}={f'{value:g}' if type(value) is float else value}"
-        for key, value in as_columns(settings).items()
-    ]
+    return [spelled({key: value}) for key, value in as_columns(settings).items()]
 
 
 def _title(shared: Mapping[str, Any], own: Mapping[str, Any]) -> str:
     strategy = str({**shared, **own}.get("strategy", "fedavg"))
-    title = next((title for title in _TITLES if title.lower() == strategy.lower()), strategy)
+    title = TITLES.get(strategy.lower(), strategy)
     return " ".join([title, *_spelled({k: v for k, v in own.items() if k != "strategy"})])

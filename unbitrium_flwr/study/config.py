@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from unbitrium_flwr.app.checks import check_options
 from unbitrium_flwr.app.settings import REFERENCES, Host, RunSettings, Table, suggestion
 from unbitrium_flwr.app.user_code import imported_afresh
 from unbitrium_flwr.results.manifest import Manifest
@@ -113,7 +114,12 @@ def _resolve(
         host=host.model_dump(),
     )
     with own_code_afresh(manifest):
-        return manifest
+        for variant in variants:
+            try:
+                check_options(variant.settings, host)
+            except ValueError as error:
+                raise ValueError(f"in arm {variant.arm!r}: {error}") from error
+    return manifest
 
 
 def _located(host: Host, folder: Path, data_dir: str | Path | None) -> Host:

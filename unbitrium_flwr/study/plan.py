@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from unbitrium_flwr.app.checks import option_names
 from unbitrium_flwr.app.clients import flower_partitioner
 from unbitrium_flwr.app.settings import DEFAULT_CLIENTS, FLOWER_PARTITIONERS, Host, RunSettings
-from unbitrium_flwr.app.user_code import check_name
+from unbitrium_flwr.app.user_code import check_name, imported_afresh
 from unbitrium_flwr.results.manifest import PlannedRun
-from unbitrium_flwr.study.arms import MAX_RUNS, Arm, as_columns, nested, points
+from unbitrium_flwr.study.arms import MAX_RUNS, OPTION, Arm, as_columns, nested, points
 
 REFERENCE_NAMES = {"centralized": "Centralized", "iid": "IID"}
 # Validation scores cannot be compared across these, since they decide what is scored.
@@ -53,6 +54,7 @@ class Planner:
     host: Host
     _used: set[str] = field(default_factory=set)
     _needs: dict[str, str] = field(default_factory=dict)
+    _options: dict[tuple[str, str], set[str] | None] = field(default_factory=dict)
 
     def variants(self, seeds: int) -> list[Variant]:
         """Return every arm at every point, or raise for the first mistake."""
@@ -114,8 +116,19 @@ class Planner:
 
     def _without_effect(self, inherited: dict[str, Any], own: dict[str, Any]) -> dict[str, str]:
         """Return the inherited keys that mean nothing to an arm, each with what it needs."""
-        needs = RunSettings.parse(nested(inherited | own), ["name", "tune"]).unused_keys()
+        settings = RunSettings.parse(nested(inherited | own), ["name", "tune"])
+        needs = settings.unused_keys()
+        for key in (key for key in inherited if key.startswith(OPTION)):
+            taken = self._options_of(settings)
+            if taken is not None and key.removeprefix(OPTION).replace("_", "-") not in taken:
+                needs[key] = "an algorithm with that option"
         return {key: need for key, need in needs.items() if key in inherited}
+
+    def _options_of(self, settings: RunSettings) -> set[str] | None:
+        if (algorithm := (settings.strategy, settings.client)) not in self._options:
+            with imported_afresh(settings.import_paths().values(), self.host.code_dir):
+                self._options[algorithm] = option_names(settings, self.host.code_dir)
+        return self._options[algorithm]
 
     def _checked(self, settings: RunSettings) -> RunSettings:
         settings.refuse_idle_keys()

@@ -1,5 +1,6 @@
 """Follow a study's stored rounds, and show how far it is."""
 
+import sys
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ from rich.progress import (
 from unbitrium_flwr.app.logs import describe_round
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 from unbitrium_flwr.results.tuning import choose, count_runs, needed_runs
+from unbitrium_flwr.study.tracking import StudyTrackers
 
 _WATCHED_RUNS = 256  # Runs start in order, so the later ones have nothing to show yet.
 _SECONDS_BETWEEN_PLAIN_LINES = 15
@@ -26,6 +28,8 @@ class StudyProgress:
     """A bar on a terminal, and an occasional line elsewhere."""
 
     def __init__(self, manifest: Manifest, out: Path, *, show_rounds: bool, quiet: bool) -> None:
+        # A failure is worth hearing of even when all else is quiet.
+        self.trackers = StudyTrackers(manifest, out, lambda text: print(text, file=sys.stderr))
         self._manifest, self._out, self._show_rounds = manifest, out, show_rounds
         self._runs, rounds = count_runs(manifest)
         self._open: list[PlannedRun] = []
@@ -87,6 +91,7 @@ class StudyProgress:
                 stored_rounds += self._rounds_seen[name]
                 if before is None:
                     self._ended += 1
+                    self.trackers.catch_up(run, done=True)
                 else:
                     self._open.append(run)
         # Not `advance`: rounds from earlier launches say nothing about the speed.
@@ -100,6 +105,8 @@ class StudyProgress:
             reached = row["round"]
             if self._show_rounds:
                 self.say(f"[{run.label}] {describe_round(row)}")
+        if done or reached > seen:
+            self.trackers.catch_up(run, done=done)
         if done:
             self._open.remove(run)
             self._ended += 1
