@@ -12,17 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from aggregation import aggregation_of, encoded_models
 from commands import timed
 from flwr.app import RecordDict
-from flwr.serverapp import strategy as flower
 from timing import best_times
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from unbitrium_flwr import DriftController, DriftStrategy
 from unbitrium_flwr.results.files import write_records
-from unbitrium_flwr.strategies import FedNova
 from unbitrium_flwr.training import LocalSettings, ProximalTerm, local
 from unbitrium_flwr.training.models import build_model
 from unbitrium_flwr.training.records import to_record
@@ -33,12 +29,6 @@ MODELS = {
     "mlp": ((1, 28, 28), 32, 50),
     "lenet": ((1, 28, 28), 32, 20),
     "resnet18": ((3, 32, 32), 32, 2),
-}
-INNER = {
-    "FedAdam": flower.FedAdam,
-    "FedAvgM": partial(flower.FedAvgM, server_momentum=0.9),
-    "FedMedian": flower.FedMedian,
-    "Krum": flower.Krum,
 }
 
 
@@ -86,20 +76,6 @@ def checkpoint(name, path):
     return usual, partial(write_records, path, RecordDict({"model": arrays}))
 
 
-def strategies():
-    """Yield a name, a stock strategy, and what takes its place."""
-    steered = DriftStrategy(flower.FedAvg(), controller=DriftController())
-    yield "FedAvg with the controller", flower.FedAvg(), steered
-    yield "FedNova with drift", flower.FedAvg(), DriftStrategy(FedNova())
-    for name, inner in INNER.items():
-        yield f"{name} with drift", inner(), DriftStrategy(inner())
-
-
-def server_round(strategy, models):
-    """With new replies each time, since FedMedian empties those that it is given."""
-    aggregation_of(strategy, *models, **{"nova-steps": 10})()
-
-
 def cases(folder):
     for name in MODELS:
         yield f"Proximal term, {name}", "In the loss", proximal_term(name)
@@ -107,11 +83,6 @@ def cases(folder):
         yield f"Local epoch, {name}", "DataLoader, torch.optim", local_epoch(name)
     for name in ("lenet", "resnet18"):
         yield f"Checkpoint, {name}", "torch.save", checkpoint(name, folder / name)
-    for model in ("LeNet", "ResNet-18"):
-        models = encoded_models(model, 10)
-        for name, *both in strategies():
-            pair = [partial(server_round, strategy, models) for strategy in both]
-            yield f"{name}, {model}", type(both[0]).__name__, pair
     stock = "from flwr.serverapp.strategy import FedAvg"
     for code in ("import unbitrium_flwr", f"{stock}; from unbitrium_flwr import DriftStrategy"):
         pair = [partial(timed, sys.executable, "-c", text) for text in (stock, code)]

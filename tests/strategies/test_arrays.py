@@ -234,12 +234,13 @@ def test_worker_threads_change_no_bit(monkeypatch):
     clients[3].model["single"][1_200_000] = np.nan
     results = []
     for count in (1, 3):
-        monkeypatch.setattr("unbitrium_flwr.metrics.comparison.worker_count", lambda *_, n=count: n)
+        monkeypatch.setattr("unbitrium_flwr.metrics.workers.worker_count", lambda *_, n=count: n)
         result, metrics = average(MESSAGE, model, clients)
         results.append((bits(result), metrics))
     assert results[0] == results[1]
     assert_models_close(result, reference(model, clients[:3] + clients[4:])[0])
-    assert workers.worker_count(10**6, 10**6) == 1
+    monkeypatch.undo()
+    assert workers.worker_count(10**6) == 1
 
 
 def test_blas_threads_change_no_bit():

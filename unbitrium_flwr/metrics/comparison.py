@@ -3,18 +3,30 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from io import BytesIO
-from typing import NamedTuple
 
 import numpy as np
 
-from unbitrium_flwr.metrics import npy
-from unbitrium_flwr.metrics.kernel import Broken, Layer, LayerReader, scratch_size, work_dtype
-from unbitrium_flwr.metrics.norms import STRIP
-from unbitrium_flwr.metrics.workers import map_with_scratch, worker_count
+from unbitrium_flwr.metrics import kernel, npy, workers
 
-_MAX_BLOCK = 128 * STRIP
-_BLOCKS_PER_JOB = 4
+# Small arrays are cheap to do in float64. They include variances, which must stay positive.
+_SMALL = 2048
+_VALUES_PER_REPLY = 100  # as much memory as the round's bookkeeping takes
+
+
+@dataclass(slots=True)
+class Layer:
+    """One array that the clients returned, and what they started from."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    base: bytes | None  # None if the model that was sent has no such array
+    fortran: bool = False  # whether every reply holds it in column-major order
+    measured: bool = False
+    size: int = field(init=False)  # in real numbers
+
+    def __post_init__(self) -> None:
+        self.size = math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1)
 
 
 @dataclass
@@ -33,13 +45,7 @@ class Comparison:
     average: dict[str, bytes] = field(default_factory=dict)
 
 
-class _Job(NamedTuple):
-    layer: Layer
-    reader: LayerReader
-    starts: range
-    file: BytesIO | None
-
-
+@np.errstate(all="ignore")
 def compare(
     layers: Sequence[Layer],
     models: Sequence[Sequence[bytes]],
@@ -52,71 +58,109 @@ def compare(
 
     With `give_up`, the pass ends at the first block that holds a broken value.
     """
-    found = Comparison(np.zeros(len(models)), np.array(weights, np.float64))
-    found.shares /= found.shares.sum() or 1.0
-    if layers:
-        with np.errstate(all="ignore"):
-            _fill(found, layers, models, average, give_up)
+    shares = np.array(weights, np.float64)
+    shares /= shares.sum() or 1.0
+    size, factors = sum(layer.size for layer in layers), shares.tolist()
+    # Two blocks are in use at a time. Sizes that ignore the machine make every run round alike.
+    room = max(size * 3 // 4 - _VALUES_PER_REPLY * len(models) // 2, size // 16)
+    block = min(max(room, _SMALL), workers.BLOCK)
+    readers = [_Reader(layer, models, i, factors, average) for i, layer in enumerate(layers)]
+    jobs = [(reader, s) for reader in readers for s in workers.spans(reader.layer.size, block)]
+
+    found, total = Comparison(np.zeros(0), shares), np.zeros(len(models) + 2)
+    results = workers.map_jobs(lambda job: job[0].norms(job[1]), jobs, size)
+    for (reader, span), lengths in zip(jobs, results, strict=True):
+        layer = reader.layer
+        if math.isnan(lengths[0]):
+            broken = np.flatnonzero(np.isnan(lengths[2:])).tolist()
+            found.broken = dict.fromkeys(broken, layer.name) | found.broken
+            if give_up:
+                return found
+        if not span.start:
+            in_layer = lengths
+        else:
+            np.hypot(in_layer, lengths, out=in_layer)
+        if layer.measured and span.stop == layer.size:
+            np.hypot(total, in_layer, out=total)
+            found.layer_means[layer.name] = float(np.add.reduce(in_layer[2:] / len(models)))
+    found.global_norm, found.step_norm, found.drifts = float(total[0]), float(total[1]), total[2:]
+    found.average = {r.layer.name: r.mean.finish() for r in readers if r.mean}
     return found
 
 
-def _fill(
-    found: Comparison,
-    layers: Sequence[Layer],
-    models: Sequence[Sequence[bytes]],
-    average: bool,
-    give_up: bool,
-) -> None:
-    size = sum(layer.size for layer in layers)
-    itemsize = work_dtype(max(layers, key=lambda layer: layer.size)).itemsize
-    block = _block_size(sum(layer.nbytes for layer in layers) // itemsize, len(models))
-    scratch = scratch_size(block, itemsize)
-    files = {layer.name: npy.blank(layer.header, layer.nbytes) for layer in layers if average}
+class _Reader:
+    """One layer of every reply, read in place."""
 
-    def jobs() -> Iterator[_Job]:
-        for index, layer in enumerate(layers):
-            reader = LayerReader(layer, [model[index] for model in models], found.shares)
-            starts = range(0, layer.size, block)
-            for first in range(0, len(starts), _BLOCKS_PER_JOB):
-                part = starts[first : first + _BLOCKS_PER_JOB]
-                yield _Job(layer, reader, part, files.get(layer.name))
+    def __init__(
+        self,
+        layer: Layer,
+        models: Sequence[Sequence[bytes]],
+        index: int,
+        shares: list[float],
+        average: bool,
+    ) -> None:
+        self.layer, self._index, self._clients = layer, index, len(models)
+        if all(model[index] == layer.base for model in models):  # frozen: one speaks for all
+            models, shares = models[:1], [1.0]
+        self._models, self._shares = models, shares
+        self._header = npy.header_for(layer.dtype, layer.shape, layer.fortran)
+        self._dtype = np.empty(0, layer.dtype).real.dtype
+        self._work = np.dtype("f4" if self._dtype.char in "ef" and layer.size > _SMALL else "f8")
+        self._limit = float(np.finfo(self._dtype).max) / 2 if self._dtype.kind == "f" else 2.0**50
+        self.mean = npy.Draft(layer.dtype, layer.shape, layer.fortran) if average else None
 
-    total, workers = np.zeros(0), worker_count(itemsize * size, scratch)
-    for job, lengths in map_with_scratch(_run, jobs(), scratch, workers):
-        if isinstance(lengths, Broken):
-            found.broken = dict.fromkeys(lengths.clients, job.layer.name) | found.broken
-            if give_up:
-                return
-            lengths = np.zeros(len(models) + 2)
-        total = np.hypot(total, lengths) if job.starts[0] else lengths
-        if job.layer.measured and job.starts[-1] + block >= job.layer.size:
-            found.global_norm = math.hypot(found.global_norm, total[0])
-            found.step_norm = math.hypot(found.step_norm, total[1])
-            np.hypot(found.drifts, total[2:], out=found.drifts)
-            found.layer_means[job.layer.name] = float(np.add.reduce(total[2:] / len(models)))
-    # With no view of it left, a file gives up its buffer without a copy.
-    found.average = {name: file.getvalue() for name, file in files.items()}
+    def norms(self, span: slice) -> np.ndarray:
+        """Average a block; return the norms of its global values, mean update and each update.
 
+        If clients are broken, the first norm and theirs are NaN.
+        """
+        lengths = self._norms(span)
+        return np.array(lengths + lengths[-1:] * (self._clients - len(self._models)))
 
-def _block_size(model_size: int, clients: int) -> int:
-    """Choose blocks whose tile, with each client's bookkeeping, takes about one model of memory.
+    def _read(self, data: bytes, span: slice) -> np.ndarray:
+        if data.startswith(self._header):
+            offset = len(self._header) + span.start * self._dtype.itemsize
+            return np.frombuffer(data, self._dtype, span.stop - span.start, offset)
+        return kernel.real_span(npy.view(data).T if self.layer.fortran else npy.view(data), span)
 
-    They do not depend on the machine, and are summed in order, so every run rounds alike.
-    """
-    strips = max(model_size - 20 * clients, model_size // 2) // (7 * STRIP)
-    strips -= strips % 8 if strips > 16 else 0  # longer dot products
-    return min(_MAX_BLOCK, max(2, strips) * STRIP)
+    def _rows(self, span: slice) -> Iterator[np.ndarray]:
+        return (self._read(model[self._index], span) for model in self._models)
 
+    def _norms(self, span: slice) -> list[float]:
+        count, data = span.stop - span.start, self.layer.base
+        exact = np.zeros(count, self._work) if data is None else self._read(data, span)
+        base = exact.astype(self._work, copy=False)
+        update = np.zeros(count, self._work) if self.mean or len(self._shares) > 1 else None
+        size = kernel.quick_norm(base)
+        drifts = kernel.quick_drifts(base, self._rows(span), self._shares, update)
+        step = drifts[0] if update is None else kernel.quick_norm(update)
+        if not (math.isfinite(step + sum(drifts)) and size + max(drifts) < self._limit):
+            broken = [
+                not size + drift < self._limit and kernel.is_broken(row.astype(self._dtype), base)
+                for row, drift in zip(self._rows(span), drifts, strict=True)
+            ]
+            if any(broken):
+                return [math.nan, 0.0, *(math.nan if is_so else 0.0 for is_so in broken)]
+            return self._carefully(span, exact)
+        if self.mean and update is not None:
+            out = self.mean[span]
+            mean = np.add(base, update, out if self._dtype.kind == "f" else update)
+            # Where the update all but erases the old values, their rounding would swamp the new.
+            if step > 0.9 * size > 0 and np.abs(mean).max() < np.abs(base).max() / 16:
+                return self._carefully(span, exact)
+            if mean is not out:
+                out[:] = np.rint(mean)
+        return [size, step, *drifts]
 
-def _run(job: _Job, scratch: np.ndarray) -> tuple[_Job, np.ndarray | Broken]:
-    layer, reader, starts, file = job
-    out = np.frombuffer(file.getbuffer(), reader.dtype, offset=len(layer.header)) if file else None
-    total, broken = None, set()
-    for start in starts:
-        stop = min(start + starts.step, layer.size)
-        lengths = reader.norms(start, stop, scratch, None if out is None else out[start:stop])
-        if isinstance(lengths, Broken):
-            broken.update(lengths.clients)
-        else:
-            total = lengths if total is None else np.hypot(total, lengths)
-    return job, Broken(sorted(broken)) if broken or total is None else total
+    def _carefully(self, span: slice, base: np.ndarray) -> list[float]:
+        update = np.zeros(len(base))
+        drifts = kernel.careful_drifts(base, self._rows(span), self._shares, update)
+        if self.mean:
+            first = next(self._rows(span))
+            mean, unanimous = np.zeros(len(base)), np.ones(len(base), bool)
+            for values, share in zip(self._rows(span), self._shares, strict=True):
+                unanimous &= values == first
+                mean += share * values.astype(np.float64) if share else 0
+            self.mean[span][:] = kernel.cast_values(mean, self._dtype)
+            np.copyto(self.mean[span], first, casting="unsafe", where=unanimous)
+        return [kernel.careful_norm(base), kernel.careful_norm(update), *drifts]

@@ -1,19 +1,15 @@
 """The distance of one client's model from the global model."""
 
 import math
-from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 
-from unbitrium_flwr.metrics import norms
-from unbitrium_flwr.metrics.parameters import NamedArrays, named_arrays
+from unbitrium_flwr.metrics import kernel, workers
+from unbitrium_flwr.metrics.parameters import Arrays, read_model, untied
 from unbitrium_flwr.metrics.selection import Patterns, Selection
-from unbitrium_flwr.metrics.workers import map_with_scratch, worker_count
 
-_BLOCK = 128 * norms.STRIP
-
-_Piece = tuple[str, np.ndarray, np.ndarray]  # a name, the client's values, the global values
+_Norms = tuple[float, float]  # of the update, and of the global values if they are needed
 
 
 class ClientDriftNorm:
@@ -68,92 +64,63 @@ class ClientDriftNorm:
             If a name or shape differs between the two, or a value is NaN or overflowed.
             The message names the key.
         """
-        client, base = named_arrays(client_params), named_arrays(global_params)
-        names = self._paired_names(client, base)
-        pairs = [(name, client.arrays[name], base.arrays[name]) for name in names]
-        workers = worker_count(sum(array.nbytes for _, _, array in pairs) // 2, 8 * _BLOCK)
-        with np.errstate(all="ignore"):
-            found = map_with_scratch(self._measure, _jobs(pairs), 8 * _BLOCK, workers)
-            drift, size = (math.hypot(*lengths) for lengths in zip((0, 0), *found, strict=True))
-        return drift / size if size else drift
-
-    def _paired_names(self, client: NamedArrays, base: NamedArrays) -> list[str]:
+        client, client_tensors, client_buffers = read_model(client_params)
+        base, base_tensors, base_buffers = read_model(global_params)
         # Whole numbers on one side only are still weights, as in np.zeros(3, int).
-        either = client.arrays | {
-            name: array
-            for name, array in base.arrays.items()
-            if array.dtype.kind in "fc" or name not in client.arrays
-        }
-        names = self._selection.choose(either, client.buffers | base.buffers)
+        either = client | base
+        for name, array in client.items():
+            if array.dtype.kind in "fc":
+                either[name] = array
+        names = self._selection.choose(either, (*client_buffers, *base_buffers))
         if not names:
             raise ValueError("The models have no trained floating-point arrays; see include=")
+        found = self._measure(names, client, base)
+        if len(set(found.values())) < len(names):  # as tied weights are bound to give
+            names = untied(untied(names, client, client_tensors, base), base, base_tensors, client)
+            found = {name: found[name] for name in names}
+        drifts, sizes = zip(*found.values(), strict=True)
+        return math.hypot(*drifts) / (math.hypot(*sizes) or 1.0)
+
+    @np.errstate(all="ignore")
+    def _measure(self, names: list[str], client: Arrays, base: Arrays) -> dict[str, _Norms]:
+        """Do the small real arrays whole, and the others in blocks."""
+        found, jobs, values = {}, [], 0
         for name in names:
-            for side, model in (("client", client), ("global", base)):
-                if name not in model.arrays:
-                    raise ValueError(f"{name!r} is missing from the {side} model")
-            ours, theirs = client.arrays[name], base.arrays[name]
-            if ours.shape != theirs.shape or norms.real_size(ours) != norms.real_size(theirs):
+            try:
+                ours, theirs = client[name], base[name]
+            except KeyError:
+                side = "global" if name in client else "client"
+                raise ValueError(f"{name!r} is missing from the {side} model") from None
+            is_complex = theirs.dtype.kind == "c"
+            if ours.shape != theirs.shape or (ours.dtype.kind == "c") != is_complex:
                 raise ValueError(
                     f"{name!r} is {ours.dtype} of shape {ours.shape} in the client model, "
                     f"but {theirs.dtype} of shape {theirs.shape} in the global model"
                 )
-        return _untied(_untied(names, client, base), base, client)
+            if theirs.size <= workers.BLOCK and not is_complex:
+                found[name] = self._norms(name, ours.ravel(), theirs.ravel())
+                continue
+            if ours.strides == theirs.strides:  # memory order: transposed or channels-last
+                axes = np.argsort(theirs.strides)[::-1]
+                ours, theirs = ours.transpose(axes), theirs.transpose(axes)
+            found[name], values = (0.0, 0.0), values + theirs.size
+            jobs += [(name, ours, theirs, span) for span in workers.spans(kernel.real_size(ours))]
+        if jobs:
+            results = workers.map_jobs(lambda job: self._block_norms(*job), jobs, values)
+            for (name, *_), (drift, size) in zip(jobs, results, strict=True):
+                found[name] = math.hypot(found[name][0], drift), math.hypot(found[name][1], size)
+        return found
 
-    def _measure(self, job: list[_Piece], scratch: np.ndarray) -> tuple[float, float]:
-        """Return the norms of the difference and, if it is needed, of the global values."""
-        drift = size = 0.0
-        single, double = scratch.view(np.float32), scratch.view(np.float64)
-        for name, client, base in job:
-            work = single if client.dtype.char in "ef" and base.dtype.char in "ef" else double
-            base = base.astype(work.dtype, copy=False)
-            moved = _quick_norm(np.subtract(client, base, work[: len(base)]))
-            length = _quick_norm(base) if self.normalize else 0.0
-            if not math.isfinite(moved + length):
-                if norms.is_broken(client, base) or np.isnan(base).any():
-                    raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
-                moved = norms.scaled_norm(norms.difference(client, base))
-                length = norms.scaled_norm(base[np.isfinite(base)].astype(np.float64))
-            drift, size = math.hypot(drift, moved), math.hypot(size, length)
+    def _block_norms(self, name: str, client: np.ndarray, base: np.ndarray, span: slice) -> _Norms:
+        return self._norms(name, kernel.real_span(client, span), kernel.real_span(base, span))
+
+    def _norms(self, name: str, client: np.ndarray, base: np.ndarray) -> _Norms:
+        if base.dtype.char not in "fd":
+            base = base.astype("f4" if base.dtype.char == "e" else "f8")
+        (drift,) = kernel.quick_drifts(base, (client,))
+        size = kernel.quick_norm(base) if self.normalize else 0.0
+        if not drift + size < math.inf:
+            if kernel.is_broken(client, base) or np.isnan(base).any():
+                raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
+            (drift,), size = kernel.careful_drifts(base, (client,)), kernel.careful_norm(base)
         return drift, size if self.normalize else 0.0
-
-
-def _quick_norm(values: np.ndarray) -> float:
-    """Return the norm, or NaN if the squares leave the range of their type."""
-    if len(values) <= norms.ONE_CALL:
-        squares = float(values.dot(values))
-    else:
-        squares = float(norms.row_squares(values[None])[0])
-    return math.nan if squares < norms.TINY and values.any() else math.sqrt(squares)
-
-
-def _jobs(pairs: list[_Piece]) -> Iterator[list[_Piece]]:
-    """Cut the arrays into pieces that stay in cache, and deal them out in lots of equal work."""
-    job: list[_Piece] = []
-    work = 0
-    for name, client, base in pairs:
-        if not base.flags.c_contiguous and client.strides == base.strides:
-            axes = np.argsort(base.strides)[::-1]  # memory order: transposed or channels-last
-            client, base = client.transpose(axes), base.transpose(axes)
-        size, start = norms.real_size(base), 0
-        while start < size:
-            stop = min(start + _BLOCK, size)
-            if stop - start > norms.ONE_CALL:
-                stop -= stop % norms.ONE_CALL
-            ours, theirs = norms.real_span(client, start, stop), norms.real_span(base, start, stop)
-            job.append((name, ours, theirs))
-            work, start = work + stop - start, stop
-            if work >= 8 * _BLOCK:
-                yield job
-                job, work = [], 0
-    yield job
-
-
-def _untied(names: list[str], model: NamedArrays, other: NamedArrays) -> list[str]:
-    """Drop each name that shares memory with an earlier one, and equals it in `other` too."""
-    first_at: dict[Hashable, str] = {}
-    return [
-        name
-        for name in names
-        if (first := first_at.setdefault(model.storage[name], name)) == name
-        or not np.array_equal(other.arrays[first], other.arrays[name])
-    ]

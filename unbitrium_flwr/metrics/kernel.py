@@ -1,192 +1,106 @@
-"""The drift kernel: measure and average one cache-sized block of every client's array."""
+"""The drift kernel: compare one cache-sized block of clients' values with the global model's.
+
+Its sums do not depend on the number of threads. Callers turn NumPy's warnings off.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import repeat
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from unbitrium_flwr.metrics import norms, npy
-from unbitrium_flwr.metrics.norms import STRIP
+ONE_CALL = 2**13
+"""The most values in a BLAS call: too few to be spread over threads, which changes rounding."""
 
-# Small arrays are cheap to do in float64. They include variances, which must stay positive.
-_SMALL = 2 * STRIP
-_MAX_ROWS = 32
-_SPARE_ROWS = 3  # of a tile: the global values, the average update, a partial sum
+_TINY = 1e-14  # a smaller norm may have lost terms to underflow in float32
 
 
-@dataclass(slots=True)
-class Layer:
-    """One array that the clients returned, and what they started from."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    base: bytes | None  # None if the model that was sent has no such array
-    fortran: bool = False  # whether every reply holds it in column-major order
-    measured: bool = False
-    header: bytes = field(init=False)  # of the array in its usual encoding
-    nbytes: int = field(init=False)
-    size: int = field(init=False)  # in real numbers
-
-    def __post_init__(self) -> None:
-        count = math.prod(self.shape)
-        self.header = npy.header_for(self.dtype, self.shape, self.fortran)
-        self.nbytes = count * self.dtype.itemsize
-        self.size = count * (2 if self.dtype.kind == "c" else 1)
+def dot(left: np.ndarray, right: np.ndarray) -> float:
+    """Return the dot product of two flat arrays of any length."""
+    whole = len(left) - len(left) % ONE_CALL
+    total = float(left[whole:].dot(right[whole:]))
+    if whole:
+        pieces = left[:whole].reshape(-1, 1, ONE_CALL) @ right[:whole].reshape(-1, ONE_CALL, 1)
+        total += sum(pieces.ravel().tolist())
+    return total
 
 
-class Broken(NamedTuple):
-    """The clients whose values in a block are not finite."""
+def quick_norm(values: np.ndarray) -> float:
+    """Return the norm, or a value that is not finite if the squares leave their type's range."""
+    length = math.sqrt(values.dot(values) if len(values) <= ONE_CALL else dot(values, values))
+    return math.nan if length < _TINY and values.any() else length
 
-    clients: list[int]
+
+def quick_drifts(
+    base: np.ndarray,
+    clients: Iterable[np.ndarray],
+    shares: Sequence[float] = (),
+    update: np.ndarray | None = None,
+) -> list[float]:
+    """Return the `quick_norm` of each client's update, and add their weighted sum to `update`."""
+    drifts: list[float] = []
+    moved = None
+    for values in clients:
+        moved = np.subtract(values, base, moved)
+        drifts.append(quick_norm(moved))
+        if update is not None:
+            moved *= shares[len(drifts) - 1]
+            update += moved
+    return drifts
 
 
-class LayerReader:
-    """One layer of every reply, read in place.
+def careful_norm(values: np.ndarray) -> float:
+    """Return the norm at any magnitude, leaving out a mask of -inf."""
+    values = values[np.isfinite(values)].astype(np.float64)
+    largest = float(np.abs(values).max(initial=0.0))
+    return largest and largest * math.sqrt(np.square(values / largest).sum())
 
-    `norms` gives a block's norms in one vector: the global values', the average update's,
-    then each client's update's.
+
+def careful_drifts(
+    base: np.ndarray,
+    clients: Iterable[np.ndarray],
+    shares: Sequence[float] = (),
+    update: np.ndarray | None = None,
+) -> list[float]:
+    """Do as `quick_drifts`, slowly but at any magnitude, leaving out a mask of -inf in `base`."""
+    drifts, finite = [], np.isfinite(base)
+    for client, values in enumerate(clients):
+        moved = np.subtract(values, base, out=np.zeros(len(base)), where=finite, dtype="f8")
+        drifts.append(math.inf if np.isinf(moved).any() else careful_norm(moved))
+        if update is not None and shares[client]:
+            update += shares[client] * moved
+    return drifts
+
+
+def is_broken(client: np.ndarray, base: np.ndarray) -> bool:
+    """Say whether there is a NaN, or an infinity that the global model does not have."""
+    return not (np.isfinite(client) | (client == base)).all()
+
+
+def finite_update(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    """Subtract in at least float32, with 0 under a mask of -inf."""
+    update = np.subtract(new, old, dtype=np.promote_types(new.dtype, np.float32))
+    if not math.isfinite(update.dot(update)):  # the quickest look; its rounding does not matter
+        update[~np.isfinite(update)] = 0
+    return update
+
+
+def real_span(array: np.ndarray, span: slice) -> np.ndarray:
+    """Return a span of the values in C order, a complex number counting as two.
+
+    At most the rows that the span touches are copied, and none of a C-ordered array.
     """
+    if not array.flags.c_contiguous:
+        row = real_size(array) // len(array)
+        first = span.start // row
+        array = np.ascontiguousarray(array[first : -(-span.stop // row)])
+        span = slice(span.start - first * row, span.stop - first * row)
+    flat = array.ravel()
+    return (flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat)[span]
 
-    def __init__(self, layer: Layer, tensors: Sequence[bytes], shares: np.ndarray) -> None:
-        self._clients = len(tensors)
-        if all(data == layer.base for data in tensors):  # frozen: one reply speaks for all
-            tensors, shares = tensors[:1], np.ones(1)
-        self._layer, self._tensors, self._shares = layer, tensors, shares
-        self._size, header = layer.size, layer.header
-        self._offset = len(header)
-        self._regular = all(map(bytes.startswith, tensors, repeat(header)))
-        self._base_array = None if layer.base is None else self._view(layer.base)
-        self.dtype = np.empty(0, layer.dtype).real.dtype
-        self._work = work_dtype(layer)
-        self._work_shares = shares.astype(self._work, copy=False)
-        self._whole = self.dtype.kind != "f"
-        self._limit = 2.0**50 if self._whole else float(np.finfo(self.dtype).max) / 2
 
-    def norms(
-        self, start: int, stop: int, scratch: np.ndarray, out: np.ndarray | None
-    ) -> np.ndarray | Broken:
-        """Measure values `start:stop`, and write their average to `out` if there is one."""
-        found = self._norms(start, stop, scratch, out)
-        if len(self._tensors) == self._clients:
-            return found
-        if isinstance(found, Broken):
-            return Broken(list(range(self._clients)))
-        return np.concatenate((found[:2], np.zeros(self._clients)))
-
-    def _norms(
-        self, start: int, stop: int, scratch: np.ndarray, out: np.ndarray | None
-    ) -> np.ndarray | Broken:
-        base, update, squares = self._quick(start, stop, scratch)
-        lengths = np.sqrt(squares)
-        if not lengths[0] + lengths.max() < self._limit:
-            suspects = np.flatnonzero(~(lengths[0] + lengths[2:] < self._limit))
-            broken = [k for k in suspects.tolist() if self._is_broken(k, start, stop, base)]
-            return Broken(broken) if broken else self._careful(start, stop, out)
-        if squares.min() < norms.TINY and self._underflowed(squares, start, stop, base, update):
-            return self._careful(start, stop, out)
-        if out is not None:
-            if self._whole:
-                out[:] = np.rint(base + update)
-                return lengths
-            np.add(base, update, out=out)
-            # Where the update all but erases the old values, their rounding would swamp the new.
-            if lengths[1] > 0.9 * lengths[0] > 0 and np.abs(out).max() < np.abs(base).max() / 16:
-                return self._careful(start, stop, out)
-        return lengths
-
-    def _view(self, data: bytes) -> np.ndarray:
-        return npy.view(data).T if self._layer.fortran else npy.view(data)
-
-    def _read(self, data: bytes, start: int, stop: int) -> np.ndarray:
-        if self._regular:
-            offset = self._offset + start * self.dtype.itemsize
-            return np.frombuffer(data, self.dtype, stop - start, offset)
-        return norms.real_span(self._view(data), start, stop)
-
-    def _base(self, start: int, stop: int) -> np.ndarray:
-        if self._base_array is None:
-            return np.zeros(stop - start, self.dtype)
-        return norms.real_span(self._base_array, start, stop)
-
-    def _quick(
-        self, start: int, stop: int, scratch: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Go through the clients a few at a time, in a tile that stays in cache."""
-        count, clients = stop - start, len(self._tensors)
-        strip = min(count, STRIP)
-        width = -(-count // strip) * strip
-        memory = scratch.view(self._work)
-        rows = min(clients, _MAX_ROWS, norms.ONE_CALL // strip, len(memory) // width - _SPARE_ROWS)
-        tile = memory[: (rows + _SPARE_ROWS) * width].reshape(-1, width)
-        if count < width:
-            tile[:, count:] = 0
-        base, updates = tile[0, :count], tile[_SPARE_ROWS:, :count]
-        base[:] = self._base(start, stop)
-        strips = tile.reshape(len(tile), -1, strip)
-        squares = np.empty(clients + 2)
-        for first in range(0, clients, rows):
-            group = self._tensors[first : first + rows]
-            last, filled = first + len(group), slice(_SPARE_ROWS, _SPARE_ROWS + len(group))
-            if self._regular and self._size <= _SMALL:
-                steps = (len(group[0]), self.dtype.itemsize)
-                shape = (len(group), count)
-                stacked = np.ndarray(shape, self.dtype, b"".join(group), self._offset, steps)
-                updates[: len(group)] = stacked
-                updates[: len(group)] -= base
-            else:
-                for row, data in enumerate(group):
-                    np.subtract(self._read(data, start, stop), base, updates[row])
-            squares[2 + first : 2 + last] = norms.row_squares(tile[filled])
-            shares = self._work_shares[first:last]
-            np.matmul(shares, strips[filled].swapaxes(0, 1), out=strips[2 if first else 1])
-            if first:
-                tile[1] += tile[2]
-        squares[:2] = norms.row_squares(tile[:2])
-        return base, tile[1, :count], squares
-
-    def _is_broken(self, client: int, start: int, stop: int, base: np.ndarray) -> bool:
-        values = self._read(self._tensors[client], start, stop)
-        return norms.is_broken(values.astype(self.dtype, copy=False), base)
-
-    def _underflowed(
-        self, squares: np.ndarray, start: int, stop: int, base: np.ndarray, update: np.ndarray
-    ) -> bool:
-        """Tell sums that are zero, as in frozen layers, from those too small to square."""
-        tiny = squares < norms.TINY
-        if (tiny[0] and base.any()) or (tiny[1] and update.any()):
-            return True
-        unchanged = self._layer.base if stop - start == self._size else None
-        return any(
-            self._tensors[k] != unchanged
-            and (self._read(self._tensors[k], start, stop) != base).any()
-            for k in np.flatnonzero(tiny[2:]).tolist()
-        )
-
-    def _careful(self, start: int, stop: int, out: np.ndarray | None) -> np.ndarray:
-        """Do the block in float64 with scaled norms: slower, and right at any magnitude."""
-        base = self._base(start, stop).astype(np.float64)
-        first = self._read(self._tensors[0], start, stop)
-        average, update = np.zeros(len(base)), np.zeros(len(base))
-        unanimous = np.ones(len(base), bool)
-        lengths = np.empty(len(self._tensors) + 2)
-        for client, (data, share) in enumerate(zip(self._tensors, self._shares, strict=True)):
-            values = self._read(data, start, stop)
-            moved = norms.difference(values, base)
-            lengths[2 + client] = norms.scaled_norm(moved)
-            unanimous &= values == first
-            if share:
-                average += share * values.astype(np.float64)
-                update += share * moved
-        lengths[0] = norms.scaled_norm(base[np.isfinite(base)])
-        lengths[1] = norms.scaled_norm(update)
-        if out is not None:
-            out[:] = cast_values(average, self.dtype)
-            np.copyto(out, first, casting="unsafe", where=unanimous)
-        return lengths
+def real_size(array: np.ndarray) -> int:
+    """Count the real numbers in an array."""
+    return array.size * (2 if array.dtype.kind == "c" else 1)
 
 
 def cast_values(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -198,13 +112,3 @@ def cast_values(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         top = math.nextafter(limits.max + 1, 0)
         values = np.clip(np.rint(values.astype(np.float64)), limits.min, top)
     return np.asarray(values).astype(dtype)
-
-
-def work_dtype(layer: Layer) -> np.dtype:
-    """Return the type in which a layer is worked on."""
-    return np.dtype("f4" if layer.dtype.char in "efF" and layer.size > _SMALL else "f8")
-
-
-def scratch_size(block: int, itemsize: int) -> int:
-    """Return the bytes of a tile that holds blocks of five clients."""
-    return (5 + _SPARE_ROWS) * itemsize * max(block, _SMALL)

@@ -63,7 +63,7 @@ def _parse(head: bytes) -> Header:
 def view(data: bytes) -> np.ndarray:
     """Return a read-only array over `.npy` bytes."""
     dtype, shape, fortran, offset, _ = read_header(data)
-    return np.ndarray(shape, dtype, data, offset, order="F" if fortran else "C")
+    return np.ndarray(shape, dtype, data, offset, None, "F" if fortran else "C")
 
 
 @lru_cache(maxsize=1024)
@@ -80,17 +80,27 @@ def encode(array: np.ndarray) -> bytes:
     return b"".join((header_for(array.dtype, array.shape), array.ravel().data))
 
 
-def blank(header: bytes, nbytes: int) -> BytesIO:
-    """Return an `.npy` file whose buffer can be filled in place."""
-    size = len(header) + nbytes
-    file = BytesIO(bytes(size))
-    file.write(header)
-    if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        # NumPy gives this hint for its own arrays. Without it, faulting in fresh 4 kB pages
-        # costs as much as reading several clients.
-        address = ctypes.addressof(ctypes.c_char.from_buffer(file.getbuffer()))
-        skip = -address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE
-        )
-    return file
+class Draft:
+    """An `.npy` file whose real numbers are filled in place, a span at a time."""
+
+    def __init__(self, dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False) -> None:
+        header = header_for(dtype, shape, fortran)
+        size = len(header) + math.prod(shape) * dtype.itemsize
+        self._real, self._offset = np.empty(0, dtype).real.dtype, len(header)
+        self._file = BytesIO(bytes(size))
+        self._file.write(header)
+        if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            # NumPy gives this hint for its own arrays. Without it, faulting in fresh 4 kB pages
+            # costs as much as reading several clients.
+            address = ctypes.addressof(ctypes.c_char.from_buffer(self._file.getbuffer()))
+            skip = -address % mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(address + skip), ctypes.c_size_t(size - skip), mmap.MADV_HUGEPAGE
+            )
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return np.frombuffer(self._file.getbuffer(), self._real, -1, self._offset)[span]
+
+    def finish(self) -> bytes:
+        """Return the file. That copies nothing, once no span of it is in use."""
+        return self._file.getvalue()

@@ -1,69 +1,86 @@
 """Turn the forms in which users hold a model into named NumPy arrays."""
 
 import sys
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from unbitrium_flwr.metrics import npy
 
-
-@dataclass
-class NamedArrays:
-    """A model's arrays, with what its container knew about them."""
-
-    arrays: dict[str, np.ndarray] = field(default_factory=dict)
-    buffers: set[str] = field(default_factory=set)
-    storage: dict[str, Hashable] = field(default_factory=dict)  # equal for tied weights
+Arrays = dict[str, np.ndarray]
+Tensors = dict[str, Any]
 
 
-def named_arrays(model: Any) -> NamedArrays:
-    """Read a torch module, a mapping, an ArrayRecord, Parameters, a list or one array."""
-    # Whoever holds a tensor has imported torch already.
-    torch = sys.modules.get("torch")
-    tensor_types = (torch.Tensor,) if torch else ()
-    named = NamedArrays()
-    if torch and isinstance(model, torch.nn.Module):
-        state = model.state_dict(keep_vars=True)
-        model = {name: value for name, value in state.items() if isinstance(value, tensor_types)}
-        named.buffers = {n for n, v in model.items() if not isinstance(v, torch.nn.Parameter)}
-    elif isinstance(model, (np.ndarray, *tensor_types)):
-        model = [model]
-    model = getattr(model, "tensors", model)
+def read_model(model: Any) -> tuple[Arrays, Tensors, Collection[str]]:
+    """Return a model's arrays, the torch tensors that they came from, and its buffers' names."""
+    buffers: Collection[str] = ()
+    if type(model) is not dict and type(model) is not list:
+        model, buffers = _unwrap(model)
+    arrays, tensors = {}, {}
+    for key, value in enumerate(model) if type(model) is list else model.items():
+        if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+            if isinstance(value, _torch_class("Tensor")):
+                tensors[str(key)] = value
+            try:
+                value = _as_array(value)
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise ValueError(f"Cannot read {str(key)!r}: {error}") from None
+        arrays[str(key)] = value
+    return arrays, tensors, buffers
+
+
+def untied(names: list[str], model: Arrays, tensors: Tensors, other: Arrays) -> list[str]:
+    """Drop each name that shares memory with an earlier one, and equals it in `other` too."""
+    first_at: dict[Hashable, str] = {}
+
+    def place(name: str) -> Hashable:
+        if name in tensors:
+            return tensors[name].data_ptr(), tensors[name].shape, tensors[name].stride()
+        array = model[name]  # equal bytes may be one object by chance
+        return (
+            name if type(array.base) is bytes else (array.ctypes.data, array.shape, array.strides)
+        )
+
+    return [
+        name
+        for name in names
+        if (first := first_at.setdefault(place(name), name)) == name
+        or not np.array_equal(other[first], other[name])
+    ]
+
+
+def _torch_class(name: str) -> Any:
+    """Return a class of torch's, or none: whoever holds a tensor has imported torch already."""
+    return getattr(sys.modules.get("torch"), name, ())
+
+
+def _unwrap(model: Any) -> tuple[Mapping[Any, Any] | list[Any], Collection[str]]:
+    tensor, nn = _torch_class("Tensor"), _torch_class("nn")
+    if nn and isinstance(model, nn.Module):
+        state = {n: v for n, v in model.state_dict(keep_vars=True).items() if isinstance(v, tensor)}
+        return state, [name for name, value in state.items() if not isinstance(value, nn.Parameter)]
+    model = [model] if isinstance(model, (np.ndarray, tensor)) else getattr(model, "tensors", model)
     if not isinstance(model, Iterable) or isinstance(model, str | bytes):
         raise TypeError(
             "Expected a torch module, a state dict, an ArrayRecord, or a mapping or list of "
             f"arrays, got {type(model).__name__}"
         )
-    for key, value in model.items() if isinstance(model, Mapping) else enumerate(model):
-        name = str(key)
+    return model if isinstance(model, Mapping) else list(model), ()
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, _torch_class("Tensor")):
         try:
-            if isinstance(value, tensor_types):
-                named.arrays[name], named.storage[name] = _from_tensor(value)
-            else:
-                named.arrays[name], named.storage[name] = _from_array(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise ValueError(f"Cannot read {name!r}: {error}") from None
-    return named
-
-
-def _from_tensor(tensor: Any) -> tuple[np.ndarray, Hashable]:
-    storage = (tensor.data_ptr(), tensor.shape, tensor.stride())
-    try:
-        return tensor.numpy(force=True), storage
-    except TypeError:  # NumPy has no bfloat16 or float8
-        return tensor.detach().cpu().float().numpy(), storage
-
-
-def _from_array(value: Any) -> tuple[np.ndarray, Hashable]:
+            return value.numpy(force=True)
+        except TypeError:  # NumPy has no bfloat16 or float8
+            return value.detach().cpu().float().numpy()
     data = value.data if hasattr(value, "stype") else value
     if isinstance(data, bytes):
-        return npy.view(data), object()
+        return npy.view(data)
     array = np.asarray(value)
     if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # as JAX and Keras hold it
-        return array.astype(np.float32), object()
+        return array.astype(np.float32)
     if array.dtype.kind not in "biufc":
         raise ValueError("it does not hold numbers")
-    return array, (array.ctypes.data, array.shape, array.strides)
+    return array

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -12,8 +13,8 @@ Patterns = str | Iterable[str]
 MEAN, VARIANCE, COUNTER = "mean", "variance", "counter"
 # Counters are named too: Flower's own strategies turn them into floats.
 _STATISTIC = re.compile(
-    r"((?P<mean>(running|moving)_mean)|(?P<variance>running_var|moving_variance)"
-    r"|(?P<counter>num_batches_tracked))(_\d+)?(:\d+)?$"
+    r"(?:(?P<mean>running_mean|moving_mean)|(?P<variance>running_var|moving_variance)"
+    r"|(?P<counter>num_batches_tracked))(?:_\d+)?(?::\d+)?$"
 )
 
 
@@ -29,23 +30,36 @@ class Selection:
 
         `buffers` are names known not to be trained. `include` wins over everything else.
         """
-        left_out = {*buffers, *_matches("exclude", self.exclude, model), *statistics(model)}
-        included = _matches("include", self.include, model)
-        return [name for name in model if name in included or name not in left_out]
+        included: Collection[str] = ()
+        left_out = statistics(model)
+        if self.include or self.exclude:
+            buffers = {*buffers, *_matches("exclude", self.exclude, model)}
+            included = _matches("include", self.include, model)
+        if not (left_out or buffers):
+            return list(model)
+        return [n for n in model if n in included or not (n in left_out or n in buffers)]
 
 
 def statistics(model: Mapping[str, np.ndarray]) -> dict[str, str]:
     """Return the arrays that no gradient moves, each as MEAN, VARIANCE or COUNTER."""
-    found = {}
-    if all(name.isdecimal() for name in model):
-        names = sorted(model, key=int)
-        found = {names[i]: kind for i, kind in _unnamed_statistics([model[n] for n in names])}
+    named, positions = _by_name(tuple(model))
+    found = dict(named)
+    if len(positions) > 2:
+        in_order = [model[name] for name in positions]
+        found = {positions[i]: kind for i, kind in _unnamed_statistics(in_order)}
     for name, array in model.items():
         if array.dtype.kind not in "fc":
             found[name] = COUNTER
-        elif match := _STATISTIC.search(name):
-            found[name] = next(kind for kind, text in match.groupdict().items() if text)
     return found
+
+
+@lru_cache(maxsize=32)
+def _by_name(names: tuple[str, ...]) -> tuple[dict[str, str], list[str]]:
+    """Return the statistics that their names give away, or else a list's names in order."""
+    if all(name.isdecimal() for name in names):
+        return {}, sorted(names, key=int)
+    matches = {name: _STATISTIC.search(name) for name in names}
+    return {name: str(match.lastgroup) for name, match in matches.items() if match}, []
 
 
 def _as_patterns(option: str, value: Patterns) -> tuple[str, ...]:

@@ -1,47 +1,56 @@
 """Spread the blocks of a large model over a few threads; NumPy releases the GIL for each."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
+BLOCK = 2**17
+"""Values in a block: few enough to stay in cache, and enough to make up for taking the GIL."""
+
 _MAX_WORKERS = 4  # more would queue for the GIL and the memory bus
-_MIN_BYTES = 2**23  # of model for each thread
+_VALUES_PER_WORKER = 2**21
+_JOBS_PER_LOT = 4
 
 
-def worker_count(model_bytes: int, scratch_bytes: int) -> int:
-    """Return how many threads pay off, with less scratch memory between them than one model."""
-    worthwhile = model_bytes // max(scratch_bytes, _MIN_BYTES)
-    if worthwhile < 2:
+def spans(size: int, block: int = BLOCK) -> list[slice]:
+    """Cut `size` values into blocks."""
+    return [slice(start, min(start + block, size)) for start in range(0, size, block)]
+
+
+def worker_count(values: int) -> int:
+    """Return how many threads pay off for a model of this size."""
+    if values < 2 * _VALUES_PER_WORKER:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(worthwhile, cores or 1, _MAX_WORKERS)
+    return min(values // _VALUES_PER_WORKER, cores or 1, _MAX_WORKERS)
 
 
-def map_with_scratch(
-    run: Callable[[_Job, np.ndarray], _Result], jobs: Iterable[_Job], scratch: int, workers: int
+def map_jobs(
+    run: Callable[[_Job], _Result], jobs: Sequence[_Job], values: int
 ) -> Iterator[_Result]:
-    """Yield each job's result in order. Every thread has `scratch` bytes of its own."""
-    if workers == 1:
-        memory = _aligned_bytes(scratch)
-        yield from (run(job, memory) for job in jobs)
+    """Yield the results in order, of jobs that cover a model of that many values."""
+    if (workers := worker_count(values)) == 1:
+        yield from map(run, jobs)
         return
-    own, errors = threading.local(), np.geterr()
-
-    def prepare() -> None:
-        own.memory = _aligned_bytes(scratch)
-        np.seterr(**errors)
-
-    with ThreadPoolExecutor(workers, initializer=prepare) as pool:
-        yield from pool.map(lambda job: run(job, own.memory), jobs)
+    errors = np.geterr()
+    with ThreadPoolExecutor(workers, initializer=lambda: np.seterr(**errors)) as pool:
+        lots = spans(len(jobs), _JOBS_PER_LOT)
+        for results in pool.map(lambda lot: list(map(run, jobs[lot])), lots):
+            yield from results
 
 
-def _aligned_bytes(size: int) -> np.ndarray:
-    memory = np.empty(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+def map_blocks(run: Callable[..., _Result], groups: Iterable[Sequence[Any]]) -> list[_Result]:
+    """Call `run` on like blocks of each group's flat arrays, or of None in an array's place."""
+    jobs = [(group, span) for group in groups for span in spans(len(group[0]))]
+
+    def run_on_blocks(job: tuple[Sequence[Any], slice]) -> _Result:
+        return run(*[None if array is None else array[job[1]] for array in job[0]])
+
+    with np.errstate(all="ignore"):
+        return list(map_jobs(run_on_blocks, jobs, sum(s.stop - s.start for _, s in jobs)))

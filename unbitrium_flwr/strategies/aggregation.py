@@ -8,7 +8,7 @@ import numpy as np
 from unbitrium_flwr.metrics import npy
 from unbitrium_flwr.metrics.kernel import cast_values
 from unbitrium_flwr.metrics.selection import COUNTER, statistics
-from unbitrium_flwr.strategies.flower import privacy
+from unbitrium_flwr.strategies.flower import optimisers, privacy
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.flower.inbox import Handed, Inbox, Metrics
 from unbitrium_flwr.strategies.screening import Model, Screened, SentModel
@@ -37,13 +37,17 @@ def aggregate(
         return skip(server_round, inner, inbox, _NO_WEIGHT)
     if len(replies) < inner.fewest_replies:
         return skip(server_round, inner, inbox, "the strategy needs more usable replies")
-    if inner.plain_average:
+    rest, average = _rest_of(start, screened), screened.average or {}
+    kinds = statistics(start.arrays) if rest and not inner.plain_average else {}
+    if inner.plain_average or optimisers.can_step(inner, rest, average, kinds):
         if (metrics := inbox.client_metrics(replies)) is None:
             return Aggregate(None, {}, "the strategy does not accept failures")
-        return Aggregate(_rest_of(start, screened) | (screened.average or {}), metrics)
+        if not inner.plain_average:
+            average = optimisers.take_step(inner, server_round, rest, average, kinds)
+        return Aggregate(rest | average, metrics)
     inner.start_momentum(start.arrays)
     if strict:
-        return _by_flower(server_round, inner, inbox, screened, start)
+        return _by_flower(server_round, inner, inbox, screened, rest, kinds)
     try:
         with privacy.noise_for(inner, len(replies)):
             return Aggregate(*inbox.pass_on(server_round, replies))
@@ -70,11 +74,14 @@ def _rest_of(start: SentModel, screened: Screened) -> Model:
 
 
 def _by_flower(
-    server_round: int, inner: Inner, inbox: Inbox, screened: Screened, start: SentModel
+    server_round: int,
+    inner: Inner,
+    inbox: Inbox,
+    screened: Screened,
+    rest: Model,
+    kinds: dict[str, str],
 ) -> Aggregate:
     """Hand one of Flower's strategies whole models, and take back the arrays that it may move."""
-    rest = _rest_of(start, screened)
-    kinds = statistics(start.arrays) if rest else {}
     # Neither an optimiser's nor a clipping's norm may count these.
     apart = {
         n for n, kind in kinds.items() if inner.uses_average or (inner.private and kind == COUNTER)

@@ -5,16 +5,18 @@ The first two differ while a model that may have blown up is withheld, and under
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 
 import numpy as np
 
 from unbitrium_flwr.control.acceleration import Pace
 from unbitrium_flwr.control.verdict import Fate, Verdict
 from unbitrium_flwr.metrics import npy
+from unbitrium_flwr.metrics.kernel import dot, finite_update
+from unbitrium_flwr.metrics.workers import map_blocks
 from unbitrium_flwr.strategies.screening import Model, SentModel
 
-_BLOCK = 2**15  # values; a block of each model stays in cache
 _PARTS = ("@shown/", "@ahead/", "@velocity/")
 
 
@@ -54,20 +56,13 @@ class GlobalModels:
 
     def agreement(self, start: SentModel, result: Model) -> float | None:
         """Return the cosine between the round's update and the velocity, if there is one."""
-        both = update_square = velocity_square = 0.0
-        with np.errstate(all="ignore"):
-            for name, velocity in self._velocity.items():
-                if not _is_alike(start, result, name):
-                    continue
-                old, new = start.arrays[name].ravel(), npy.view(result[name]).ravel()
-                for span in _blocks(len(old)):
-                    past = velocity[span]
-                    update = np.subtract(new[span], old[span], dtype=past.dtype)
-                    # einsum, unlike BLAS, rounds alike on any number of threads.
-                    both += float(np.einsum("i,i", update, past))
-                    update_square += float(np.einsum("i,i", update, update))
-                    velocity_square += float(np.einsum("i,i", past, past))
-        scale = math.sqrt(update_square) * math.sqrt(velocity_square)
+        groups = (
+            (new.ravel(), start.arrays[name].ravel(), velocity)
+            for name, velocity in self._velocity.items()
+            if (new := _float_array(result, name, like=start)) is not None
+        )
+        both, *squares = map(sum, zip((0, 0, 0), *map_blocks(_products, groups), strict=True))
+        scale = math.prod(map(math.sqrt, squares))
         return both / scale if 0 < scale < math.inf else None
 
     def accelerate(
@@ -86,28 +81,25 @@ class GlobalModels:
         """
         before, velocities, (last, pace) = self.shown, self._velocity, paces
         self.settle(verdict, result, holding)
-        self.shown = dict(result)
-        keep = smoothing * pace.averaging
+        groups, averages, aheads = [], {}, {}
         for name, data in result.items():
-            if not _is_alike(start, result, name) or data == start.tensors[name] == before[name]:
+            new, shown = (_float_array(model, name, like=start) for model in (result, before))
+            if new is None or shown is None or data == start.tensors[name] == before[name]:
                 continue
-            new = npy.view(data)
-            if pace.averaging:
-                self.shown[name] = _between(new, npy.view(before[name]), pace.averaging)
             self._ahead[name] = data
-            if name not in trained:
-                continue
-            velocity = velocities.pop(name, None)
-            if velocity is None:
-                velocity = np.zeros(new.size, np.result_type(new, np.float32))
-            flat, old = new.ravel(), start.arrays[name].ravel()
-            for span in _blocks(new.size):
-                update = np.subtract(flat[span], old[span], dtype=velocity.dtype)
-                velocity[span] *= keep + (1 - keep) * last.momentum
-                velocity[span] += np.multiply(update, 1 - keep, out=update)
-            self._velocity[name] = velocity
-            if pace.momentum:
-                self._ahead[name] = _plus(new, velocity, pace.momentum)
+            if pace.averaging:
+                averages[name] = npy.Draft(new.dtype, new.shape)
+            if name in trained:
+                if name not in velocities:
+                    velocities[name] = np.zeros(new.size, np.promote_types(new.dtype, np.float32))
+                self._velocity[name] = velocities[name]
+                if pace.momentum:
+                    aheads[name] = npy.Draft(new.dtype, new.shape)
+            flat = new.ravel(), start.arrays[name].ravel(), shown.ravel()
+            groups.append((*flat, self._velocity.get(name), averages.get(name), aheads.get(name)))
+        map_blocks(partial(_advance, smoothing * pace.averaging, last.momentum, pace), groups)
+        self._ahead |= {name: draft.finish() for name, draft in aheads.items()}
+        self.shown = result | {name: draft.finish() for name, draft in averages.items()}
         return self.shown
 
     def to_arrays(self) -> Model | None:
@@ -128,30 +120,38 @@ class GlobalModels:
         self.held = {n: data for n, data in arrays.items() if not n.startswith(_PARTS)} or None
 
 
-def _is_alike(start: SentModel, result: Model, name: str) -> bool:
-    old = start.arrays.get(name)
-    if old is None or old.dtype.kind != "f" or name not in result:
-        return False
-    new = npy.read_header(result[name])
-    return (new.shape, new.dtype.kind) == (old.shape, "f")
+def _float_array(model: Model, name: str, like: SentModel) -> np.ndarray | None:
+    """Return a model's array, if it and the one that was sent are floats of one shape."""
+    old = like.arrays.get(name)
+    if old is None or old.dtype.kind != "f" or name not in model:
+        return None
+    new = npy.view(model[name])
+    return new if (new.shape, new.dtype.kind) == (old.shape, "f") else None
 
 
-def _blocks(size: int) -> Iterator[slice]:
-    return (slice(first, first + _BLOCK) for first in range(0, size, _BLOCK))
+def _products(new: np.ndarray, old: np.ndarray, velocity: np.ndarray) -> tuple[float, ...]:
+    update = finite_update(new, old)
+    return dot(update, velocity), dot(update, update), dot(velocity, velocity)
 
 
-def _between(new: np.ndarray, old: np.ndarray, share: float) -> bytes:
-    return _plus(new, old.ravel(), share, relative=True)
-
-
-def _plus(base: np.ndarray, step: np.ndarray, factor: float, relative: bool = False) -> bytes:
-    """Return base + factor * step as `.npy` bytes; with `relative`, the step is `step - base`."""
-    header, flat = npy.header_for(base.dtype, base.shape), base.ravel()
-    file = npy.blank(header, base.nbytes)
-    out = np.frombuffer(file.getbuffer(), base.dtype, offset=len(header))
-    work = np.result_type(base, np.float32)
-    for span in _blocks(base.size):
-        part = np.subtract(step[span], flat[span], dtype=work) if relative else step[span]
-        np.add(flat[span], factor * part, out=out[span])
-    del out  # with no view of it left, the file gives up its buffer without a copy
-    return file.getvalue()
+def _advance(
+    keep: float,
+    last_momentum: float,
+    pace: Pace,
+    new: np.ndarray,
+    old: np.ndarray,
+    shown: np.ndarray,
+    velocity: np.ndarray | None,
+    average: np.ndarray | None,
+    ahead: np.ndarray | None,
+) -> None:
+    """Fill in a block of the last three arrays, from the result, the model sent and that shown."""
+    if average is not None:
+        gain = finite_update(new, shown)
+        np.subtract(new, np.multiply(gain, pace.averaging, gain), average)
+    if velocity is not None:
+        update = finite_update(new, old)
+        velocity *= keep + (1 - keep) * last_momentum
+        velocity += np.multiply(update, 1 - keep, update)
+        if ahead is not None:
+            np.add(new, np.multiply(velocity, pace.momentum, update), ahead)

@@ -8,8 +8,9 @@ import numpy as np
 
 from unbitrium_flwr.control.harm import Move
 from unbitrium_flwr.metrics import npy
-from unbitrium_flwr.metrics.comparison import compare
-from unbitrium_flwr.metrics.kernel import Layer
+from unbitrium_flwr.metrics.comparison import Layer, compare
+from unbitrium_flwr.metrics.kernel import careful_norm, quick_norm, real_span
+from unbitrium_flwr.metrics.workers import map_blocks
 from unbitrium_flwr.strategies.screening import Model, SentModel
 
 _SAMPLE = 1024  # weights of each matrix
@@ -37,8 +38,14 @@ def measure_move(layers: Sequence[Layer], result: Model) -> Move:
 def look_closer(move: Move, layers: Sequence[Layer], result: Model, mean: Model) -> Move:
     """Add what only a suspected move needs: the new norm, and how much of each matrix learns."""
     layers = [layer for layer in layers if layer.measured]
-    new_norm = measure_move([replace(layer, base=None) for layer in layers], result).length
-    return replace(move, new_norm=new_norm, moving=_moving(layers, mean))
+    arrays = (npy.view(result[layer.name]).ravel("K") for layer in layers)
+    norms = map_blocks(_norm, [(real_span(a, slice(None)),) for a in arrays])
+    return replace(move, new_norm=math.hypot(*norms), moving=_moving(layers, mean))
+
+
+def _norm(values: np.ndarray) -> float:
+    length = quick_norm(values if values.dtype.char in "fd" else values.astype(np.float64))
+    return length if math.isfinite(length) else careful_norm(values)
 
 
 def _moving(layers: Sequence[Layer], after: Mapping[str, bytes]) -> tuple[float, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from unbitrium_flwr.metrics import npy
-from unbitrium_flwr.metrics.kernel import Layer
+from unbitrium_flwr.metrics.comparison import Layer
 from unbitrium_flwr.strategies.screening.reply import KINDS, Form, Reply, SentModel, quoted, usable
 
 
@@ -123,11 +123,11 @@ def mark_measured(layers: Sequence[Layer], names: Collection[str], replies: list
     not constant and were trained. Vectors prove nothing: the biases of two branches that are
     summed start equal and get equal gradients.
     """
-    first_like: dict[bytes, int] = {}
+    first_like: dict[tuple[object, bytes], int] = {}
     for index, layer in enumerate(layers):
         if layer.base is None or layer.name not in names:
             continue
-        first = first_like.setdefault(layer.header + layer.base[-64:], index)
+        first = first_like.setdefault((layer.shape, layer.base[-64:]), index)
         layer.measured = not (
             first != index
             and len(layer.shape) > 1

@@ -14,8 +14,7 @@ from zlib import crc32
 import numpy as np
 
 from unbitrium_flwr.metrics import DriftSummary, npy
-from unbitrium_flwr.metrics.comparison import Comparison, compare
-from unbitrium_flwr.metrics.kernel import Layer
+from unbitrium_flwr.metrics.comparison import Comparison, Layer, compare
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.screening import forms
 from unbitrium_flwr.strategies.screening.reply import (
