@@ -1,7 +1,11 @@
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
+
+import unbitrium_flwr
 
 HEAVY = ("torch", "ray", "flwr_datasets", "datasets", "pandas", "matplotlib", "scipy", "sklearn")
 
@@ -46,3 +50,10 @@ def test_a_missing_extra_gives_the_line_that_installs_it(code):
 def test_a_report_asks_only_for_its_own_extra():
     code = "from unbitrium_flwr.cli import main; main(['report', '.'])"
     assert without_extras(code).endswith('pip install ".[report]"\n')
+
+
+def test_the_version_is_that_of_the_project():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    said = without_extras("from unbitrium_flwr.cli import main; main(['--version'])")
+    assert said == f"unbitrium-flwr {project['version']}\n"
+    assert unbitrium_flwr.__version__ == project["version"]

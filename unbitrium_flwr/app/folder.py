@@ -155,7 +155,7 @@ class _Fitting:
                     if (twin.place == run.place) == same_place and not self._misfit(twin, run)
                 ]
                 if fitting:
-                    found[run.place] = max(fitting, key=lambda twin: twin.is_done(self._out))
+                    found[run.place] = max(fitting, key=self._stored_rounds)
                     twins.remove(found[run.place])
         reused = {run.folder_name for run in found.values()}
         for run in (run for run in wanted if run.place not in found):
@@ -163,6 +163,9 @@ class _Fitting:
             if before and before.folder_name in self._held.keys() - reused:
                 self._refuse_unless_longer(before, run)
         return found
+
+    def _stored_rounds(self, run: PlannedRun) -> int:
+        return 0 if run.folder_name in self.damaged else len(run.store(self._out).rounds())
 
     def _misfit(self, stored: PlannedRun, run: PlannedRun) -> str | None:
         """Say why a stored run with the right settings cannot serve as `run`."""
@@ -215,9 +218,11 @@ class _Fitting:
     def _notes(self) -> list[str]:
         notes = []
         if count := len(self._too_short):
-            notes.append(f"{count} stored runs have no state to go on from, and are made again.")
+            notes.append(f"Stored without the state to go on, and made again: {count} of the runs.")
         planned = {run.folder_name for run in self._planned.values()}
         dropped = [run for run in self._manifest.shelved if run.folder_name in planned]
         if (count := len(dropped) - len(self._too_short)) > 0:
-            notes.append(f"{count} stored runs are not in this config. They stay in {self._out}.")
+            notes.append(
+                f"Not in this config, and kept in {self._out}: {count} of the stored runs."
+            )
         return notes

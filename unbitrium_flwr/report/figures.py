@@ -84,8 +84,8 @@ def differences(summaries: Sequence[ArmSummary], baseline: str, colours: Colours
             axes.plot([difference.low * scale, difference.high * scale], [place] * 2, color=colour)
     axes.set_yticks(range(len(compared)), labels)
     axes.set_ylim(len(compared) - 0.5, -0.5)
-    label = f"Final {in_words(name)} minus that of {baseline} ({unit}{CONFIDENCE:.0%} intervals)"
-    axes.set_xlabel(textwrap.fill(label, 56, max_lines=2))
+    label = textwrap.shorten(f"Final {in_words(name)} minus that of {baseline}", 56)
+    axes.set_xlabel(f"{label}\n({unit}{CONFIDENCE:.0%} intervals)")
     return figure
 
 
@@ -134,7 +134,8 @@ def drift(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
         rounds, drifts, point_colours = zip(*points, strict=True)
         axes.scatter(rounds, drifts, color=point_colours, marker=_EVENTS[event][0], s=24, zorder=3)
     if key == "relative-drift-mean":
-        _draw_bands(axes)
+        sound = [run for _, run in runs if run.outcome.get("status") != "stopped"]
+        _draw_bands(axes, [value for run in sound for value in run.series(key).values() if value])
     return figure
 
 
@@ -225,9 +226,10 @@ def _plot_over_seeds(
             axes.fill_between(rounds, low, high, color=colour, alpha=0.12, linewidth=0)
 
 
-def _draw_bands(axes: Axes) -> None:
-    bottom = min(0.004, axes.dataLim.minposy / 1.3)
-    top = min(max(2.5, axes.dataLim.y1 * 1.3), 1000)
+def _draw_bands(axes: Axes, sound_drifts: list[float]) -> None:
+    """A stopped run may leave the picture, or it would flatten the others."""
+    bottom = min(0.004, min(sound_drifts, default=1) / 1.3)
+    top = min(max(2.5, axes.dataLim.y1 * 1.3), 100)
     axes.set_ylim(bottom, top)
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
@@ -236,6 +238,8 @@ def _draw_bands(axes: Axes) -> None:
     for severity, colour in zip(Severity, _BANDS, strict=True):
         low, high = edges[severity], edges[severity + 1]
         axes.axhspan(low, high, color=colour, zorder=0, linewidth=0)
+        if np.log(high / low) < 0.04 * np.log(top / bottom):
+            continue  # No room for its name.
         middle, place = (low * high) ** 0.5, axes.get_yaxis_transform()
         axes.text(
             0.99, middle, severity.label, transform=place, ha="right", va="center", color="#666666"

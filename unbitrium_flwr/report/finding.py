@@ -103,7 +103,7 @@ def _failures(summaries: list[ArmSummary]) -> Iterator[str]:
         )
     if any(counts := [s.stopped for s in summaries]):
         yield (
-            f"Training diverged and was stopped for {where(counts)}. "
+            f"Training broke down and was stopped for {where(counts)}. "
             "Such a run counts with its last good model."
         )
     if any(counts := [sum(map(math.isnan, s.finals.values())) for s in summaries]):

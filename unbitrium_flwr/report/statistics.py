@@ -2,10 +2,10 @@
 
 import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from scipy.special import stdtrit
 
 CONFIDENCE = 0.95
@@ -42,9 +42,10 @@ def paired_difference(
     low, high = mean - margin, mean + margin
     if abs(mean) > margin:
         return Difference(pairs, mean, "better" if sign * mean > 0 else "worse", low, high)
-    seeds = np.arange(pairs + 1, MOST_SEEDS + 1)
-    reach = (stdtrit(seeds - 1, level) + stdtrit(seeds - 1, _POWER)) * deviation / np.sqrt(seeds)
-    enough = seeds[reach < abs(mean)]
-    return Difference(
-        pairs, mean, "not settled", low, high, int(enough[0]) if len(enough) else None
-    )
+
+    def would_settle(seeds: int) -> bool:
+        quantiles = stdtrit(seeds - 1, level) + stdtrit(seeds - 1, _POWER)
+        return bool(quantiles * deviation / math.sqrt(seeds) < abs(mean))
+
+    seeds = bisect_left(range(MOST_SEEDS + 1), True, lo=pairs + 1, key=would_settle)
+    return Difference(pairs, mean, "not settled", low, high, seeds if seeds <= MOST_SEEDS else None)

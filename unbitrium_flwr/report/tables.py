@@ -52,7 +52,7 @@ def main_rows(summaries: Sequence[ArmSummary], lines: Sequence[Mapping[str, Any]
         if line["difference-low"] is not None:
             low, high = (in_table(name, line[f"difference-{end}"], "+") for end in ("low", "high"))
             difference += f" [{low}, {high}]"
-        drift = "diverged" * (summary.stopped == len(summary.runs))
+        drift = "stopped" * (summary.stopped == len(summary.runs))
         if line["relative-drift"] is not None:
             drift = f"{line['relative-drift']:.3g} {line['severity']}"
         rows.append(

@@ -9,7 +9,7 @@ _DEFAULTS_OF_VERSION_1 = {
     "proximal-mu": 0.01,
     "controller": "off",
     "early-stopping": True,
-    "min-clients": 5,
+    "min-clients": 4,
     "num-server-rounds": 10,
     "local-epochs": 2,
     "lr": 0.1,

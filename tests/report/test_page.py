@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 from scipy import stats
 
 from tests.in_process import run_app, run_study_here
+from tests.report import by_hand
 from unbitrium_flwr.cli import main
 from unbitrium_flwr.study import load_rounds, write_report
 
@@ -63,35 +64,47 @@ def test_names_stay_text_in_spreadsheets_and_latex(out):
     assert escaped in (out / "summary.tex").read_text()
 
 
-def test_the_page_works_offline_in_chromium(out, tmp_path):
+CLIPPED = """() => [...document.querySelectorAll("td, th, img")].filter(cell => {
+    const box = cell.getBoundingClientRect();
+    return box.right > innerWidth || cell.scrollWidth > cell.clientWidth + 1;
+}).map(cell => cell.outerHTML.slice(0, 80))"""
+
+
+def test_the_page_works_offline_in_chromium_and_clips_nothing(out, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium")
     alone = shutil.copy(out / "report.html", tmp_path)
+    wide = by_hand.deployment(tmp_path / ("Long" * 30), [{f"{'m' * 60}{n}": n for n in range(7)}])
+    write_report(wide, out, into=tmp_path / "wide", quiet=True)
     requests, trouble = [], []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
         page.on("request", lambda request: requests.append(request.url))
         page.on("dialog", lambda dialog: (trouble.append(dialog), dialog.dismiss()))
         page.on("console", trouble.append)
-        page.set_viewport_size({"width": 420, "height": 800})
-        page.goto(f"file://{alone}")
+        for path in (tmp_path / "wide/report.html", alone):
+            page.goto(f"file://{path}")
+            page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+            for width in (320, 390, 930, 1200):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate(CLIPPED) == [], width
+                assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.inner_text("h1") == STUDY["title"]
         finding = page.inner_text("#finding")
         arms = page.locator("#summary td:first-child").all_inner_texts()
+        settings = page.locator("#settings th").all_inner_texts()
         widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        assert page.inner_text("body").count("Consider FedProx") == 1
+        assert "Consider FedProx" in page.inner_text("#key")
+        assert "Worst 10% accuracy (%)" in page.inner_text("#clients")
     assert "did worse than FedAvg: Diverging by" in finding
     assert re.search(rf"{re.escape(ODD_NAME)} is .* but that is not settled", finding)
     assert "Same gave exactly the same models as FedAvg" in finding
-    assert arms == [
-        "FedAvg",
-        "Same",
-        ODD_NAME,
-        "Diverging (3 stopped, 3 learned nothing)",
-        "Rescued",
-    ]
+    stopped = "Diverging (3 stopped, 3 learned nothing)"
+    assert arms == ["FedAvg", "Same", ODD_NAME, stopped, "Rescued"]
+    assert "mixture" in settings and not {"partitioner-options", "label-column"} & {*settings}
     assert len(widths) == 5 and all(widths)
-    assert [url for url in requests if not url.startswith("data:")] == [f"file://{alone}"]
+    assert len([url for url in requests if not url.startswith("data:")]) == 2
     assert trouble == []
 
 

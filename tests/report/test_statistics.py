@@ -38,3 +38,10 @@ def test_equal_arms_are_called_different_in_at_most_one_study_of_twenty(seeds, a
 )
 def test_verdicts(differences, verdict):
     assert paired_difference(differences, 1, resolution=1 / 360).verdict == verdict
+
+
+def test_the_advised_number_of_seeds_settles_such_a_gap_four_times_in_five():
+    gaps = [0.05, -0.01, 0.02]
+    seeds = paired_difference(gaps, 2, 1e-4).seeds_to_settle
+    studies = np.random.default_rng(0).normal(np.mean(gaps), np.std(gaps, ddof=1), (4000, seeds))
+    assert 0.78 < np.mean(stats.ttest_1samp(studies, 0, axis=1).pvalue < 0.05 / 2) < 0.86
