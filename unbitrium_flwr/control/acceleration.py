@@ -16,7 +16,7 @@ class Pace:
     window: float = 0.0  # how many earlier models the average holds
     streak: float = 0.0  # rounds since the last overshoot
     momentum: float = 0.0
-    plain_rounds: int = 0  # in which the result was the clients' mean; -1 once one was not
+    optimiser_seen: bool = False  # a result has differed from the clients' mean
 
     @property
     def averaging(self) -> float:
@@ -53,10 +53,9 @@ class Acceleration:
         >>> pace.momentum, pace.averaging
         (0.6, 0.0)
         """
-        refuted = plain is False or pace.plain_rounds < 0
-        plain_rounds = -1 if refuted else pace.plain_rounds + 1
+        optimiser_seen = pace.optimiser_seen or plain is False
         if agreement is None:
-            return Pace(streak=1, plain_rounds=plain_rounds)
+            return Pace(streak=1, optimiser_seen=optimiser_seen)
         smoothed = (agreement + pace.agreement) / 2
         noisy = min(max(1 - smoothed / self.steady, 0.0), 1.0)
         streak = pace.streak + 1 if agreement > self.overshoot else 0
@@ -66,6 +65,6 @@ class Acceleration:
             agreement=smoothed,
             window=min(pace.window + 1, self.max_window) * noisy,
             streak=streak,
-            momentum=0.0 if refuted else momentum,
-            plain_rounds=plain_rounds,
+            momentum=0.0 if optimiser_seen else momentum,
+            optimiser_seen=optimiser_seen,
         )
