@@ -13,13 +13,13 @@ from unbitrium_flwr import DriftController
 from unbitrium_flwr.control.acceleration import Acceleration, Pace
 
 MESSAGE, FIT = APIS
-CURVATURE = np.array([0.02] * 20 + [0.4] * 20)
-FAR = {"w": np.full(40, 9.0)}
+CURVATURE = np.array([0.02] * 100 + [0.4] * 100)
+FAR = {"w": np.full(200, 9.0)}
 
 
 def skewed(model, config, index):
     """A bowl around 5, whose steep half each cohort pulls to a place of its own."""
-    pull = np.random.default_rng(config["number"]).normal(size=40) * (CURVATURE > 0.1)
+    pull = np.random.default_rng(config["number"]).normal(size=200) * (CURVATURE > 0.1)
     return Client(model | {"w": model["w"] + CURVATURE * (5 + pull - model["w"])})
 
 
@@ -62,7 +62,7 @@ def test_it_creeps_faster_and_shakes_less_than_fedavg(api):
     errors = [
         np.abs(federation(api, auto=auto).play(40, numbered).model["w"] - 5) for auto in (0, 1)
     ]
-    flat, steep = (slice(None, 20), slice(20, None))
+    flat, steep = (slice(None, 100), slice(100, None))
     assert errors[1][flat].mean() < errors[0][flat].mean() / 2
     assert errors[1][steep].mean() < errors[0][steep].mean() / 1.2
 
@@ -129,7 +129,7 @@ def test_it_follows_a_model_that_the_caller_changed(api):
     run = federation(api, recording(sent, skewed)).play(10, numbered)
     returned = run.model
     assert bits(sent[-1]) != bits(returned)
-    run.model = changed = {"w": np.full(40, -50.0)}
+    run.model = changed = {"w": np.full(200, -50.0)}
     run.play(1, numbered)
     assert bits(sent[-1]) == bits(changed)
     assert bits(run.model) == bits(skewed(changed, numbered(11), 0).model)

@@ -31,7 +31,7 @@ class Acceleration:
     max_momentum: float = 0.9
     max_window: float = 5.0
     steady: float = 0.4  # an agreement from which the path is too straight to average
-    overshoot: float = -0.5
+    overshoot: float = -0.6
     smoothing: float = 0.6  # of the velocity, as a share of the averaging weight
 
     def step(self, pace: Pace, agreement: float | None, plain: bool | None) -> Pace:
