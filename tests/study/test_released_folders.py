@@ -19,8 +19,8 @@ HERE = Path(__file__).parent
 
 def assert_equal_rounds(out, expected):
     # Another processor may round differently.
-    found = load_rounds(out)[expected.columns]
-    pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3)
+    found = load_rounds(out)[expected.columns].astype(expected.dtypes)
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-3)
 
 
 def test_results_of_format_1_open_and_resume(tmp_path):
