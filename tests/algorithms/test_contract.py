@@ -13,7 +13,6 @@ from safetensors.numpy import load_file
 from tests.in_process import results, run_app, series
 from unbitrium_flwr.algorithms import TITLES, ClientRule, ServerRule
 from unbitrium_flwr.app.checks import contract
-from unbitrium_flwr.control.presets import CONTROLLERS
 from unbitrium_flwr.study import check_algorithm
 from unbitrium_flwr.training import client_data
 
@@ -37,20 +36,13 @@ TINY = {
     "num_server_rounds": 3,
     "mixture": "dirichlet:1",
 }
-_MOVES_STATISTICS = pytest.mark.xfail(reason="the wrapper still hands statistics to FedOpt")
-NAMES = [
-    pytest.param(
-        n, marks=[_MOVES_STATISTICS] * (n in ("fedavgm", "fedadam", "fedyogi", "fedadagrad"))
-    )
-    for n in TITLES
-]
 
 
 def own(name):
     return f"{__name__}:{name}"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TITLES)
 def test_built_in_algorithms_keep_the_contract(name):
     check_algorithm({"strategy": name}, like_fedavg=LIKE_FEDAVG.get(name))
 
@@ -60,15 +52,17 @@ class Spy(ClientRule):
         client.metrics["variance"] = client.model[1].running_var[0].item()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", TITLES)
 def test_no_server_moves_the_statistics_and_any_takes_a_controller(tmp_path, name):
     store = run_app(tmp_path / "plain", strategy=name, client=own("Spy"), **TINY)
     model = load_file(store.model_file)
     assert model["1.running_var"][0] == pytest.approx(series(store, "variance")[-1], rel=1e-5)
     assert model["1.num_batches_tracked"] == 9 and model["1.num_batches_tracked"].dtype == np.int64
 
-    controller = "auto" if "auto" in CONTROLLERS else "default"
-    steered = run_app(tmp_path / "steered", strategy=name, controller=controller, **TINY)
+    config = TINY | {"strategy": name, "controller": "auto", "num_server_rounds": 5}
+    steered = run_app(tmp_path / "steered", **config)
+    run_app(tmp_path / "resumed", **config | {"num_server_rounds": 3})
+    assert results(run_app(tmp_path / "resumed", **config)) == results(steered)
     assert series(steered, "loss")[-1] < series(steered, "loss")[0]
 
 
@@ -101,6 +95,39 @@ def test_a_users_algorithm_exchanges_arrays_and_keeps_the_contract(tmp_path):
     store = run_app(tmp_path, **arm, **TINY, eval_every=2)
     assert series(store, "told") == pytest.approx([0, 4, 8])
     assert max(series(store, "accuracy")) <= 1 and len(series(store, "train-accuracy")) == 3
+
+
+class Exploding(ClientRule):
+    """It grows the model for some rounds, and counts the client's rounds."""
+
+    def end(self, client):
+        visits = (client.kept("seen") or {"visits": torch.zeros(())})["visits"] + 1
+        client.keep("seen", {"visits": visits})
+        client.metrics["visits"] = visits.item()
+        for weight in client.weights.values():
+            weight *= {3: 30, 4: 30, 5: np.nan}.get(client.round, 1)
+
+
+class Counter(ServerRule):
+    steps = 0
+
+    def step(self, round):
+        self.steps += 1
+        return round.average
+
+
+def test_what_a_controller_undoes_leaves_no_state_behind(tmp_path):
+    config = TINY | {
+        "strategy": own("Counter"),
+        "client": own("Exploding"),
+        "controller": "default",
+    }
+    store = run_app(tmp_path, **config | {"num_server_rounds": 8})
+    assert sum(series(store, "control-rolled-back")) == 1
+    back = series(store, "control-rolled-back").index(1) + 1
+    after = [row for row in store.rounds()[back + 1 :] if not row["control-discarded"]]
+    assert [row["visits"] for row in after] == pytest.approx(range(1, len(after) + 1))
+    assert after and f'"steps": {len(after)}' in store.checkpoint()["strategy-state"]["json"]
 
 
 def private():

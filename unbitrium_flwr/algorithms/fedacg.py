@@ -1,4 +1,4 @@
-"""FedACG (Kim et al., CVPR 2024): clients start from, and stay near, a look-ahead model."""
+"""FedACG (Kim et al., 2022): clients start from, and stay near, a look-ahead model."""
 
 from __future__ import annotations
 

@@ -1,5 +1,6 @@
 """The ClientApp. The server imports this file too, so torch is loaded only on first use."""
 
+import gc
 import os
 import sys
 from types import ModuleType
@@ -34,6 +35,13 @@ app = ClientApp(mods=[_with_users_line])
 def _worker() -> ModuleType:
     if home := os.environ.pop(USER_HOME_VARIABLE, None):
         os.environ["HOME"] = home
+    if "torch" not in sys.modules:
+        # Looking for garbage among torch's objects takes a third of the time that it loads in.
+        gc.disable()
+        with needs_simulation_extra("The app"):
+            import torch  # noqa: F401
+        gc.freeze()
+        gc.enable()
     with needs_simulation_extra("The app"):
         from unbitrium_flwr.app import worker
     return worker

@@ -114,6 +114,8 @@ class Run:
         if metrics.get("control-discarded"):
             states = {}
         outdated = [(c, self._state_rounds[c]) for c in states if c in self._state_rounds]
+        if metrics.get("control-rolled-back") and self._strategy.forget_rounds():
+            outdated, self._state_rounds = list(self._state_rounds.items()), {}
         for client, state in states.items():
             self._store.write_state(client, number, state)
             self._state_rounds[client] = number

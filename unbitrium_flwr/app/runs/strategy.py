@@ -42,8 +42,12 @@ class RunStrategy:
     """The algorithm's server part inside a `DriftStrategy`."""
 
     def __init__(self, job: Job, federation: Federation, untrained: list[str]) -> None:
-        self._settings, self._federation = job.settings, federation
-        algorithm = job.algorithm()
+        self._job, self._settings, self._federation = job, job.settings, federation
+        self._untrained, self._warned = untrained, False
+        self._build()
+
+    def _build(self) -> None:
+        job, untrained, algorithm = self._job, self._untrained, self._job.algorithm()
         with self._seeded(0, 0):
             self._inner = algorithm.build_server(job.settings.algorithm_options)
         if isinstance(self._inner, ServerRule):
@@ -55,7 +59,7 @@ class RunStrategy:
             min_clients=job.settings.min_clients,
             exclude=untrained,
         )
-        self._state, self._warned = StrategyState(self._inner), False
+        self._state = StrategyState(self._inner)
 
     @property
     def stop_reason(self) -> str | None:
@@ -90,6 +94,18 @@ class RunStrategy:
             )
         model = {name: _like(old, new.get(name, old)) for name, old in arrays.items()}
         return ArrayRecord(model), metrics or MetricRecord()
+
+    def forget_rounds(self) -> bool:
+        """After a rollback, drop what undone rounds left. Say whether clients have to as well.
+
+        Any other strategy is left alone: its state may be a privacy budget that is spent.
+        """
+        if isinstance(self._inner, ServerRule):
+            state, fallback = self._wrapper.state_dict(), self._wrapper.fallback
+            self._build()
+            self._wrapper.load_state_dict(state, fallback)
+        known = isinstance(self._inner, ServerRule) or self._settings.strategy in TITLES
+        return known and self._job.algorithm().app is None
 
     def save(self) -> tuple[dict[str, Any], RecordDict]:
         """Return the state, as values for JSON and as records."""

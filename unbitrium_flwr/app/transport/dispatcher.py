@@ -84,13 +84,16 @@ class Dispatcher:
 
     def _serve(self) -> None:
         try:
-            last_news = time.monotonic()
+            last_news, cost = time.monotonic(), 0.0
             while not self._failure:
-                # A tenth of the silence so far: prompt for short rounds, cheap for long ones.
-                pause = (time.monotonic() - last_news) / 10
+                # A tenth of the silence so far, or less where asking costs next to nothing.
+                pause = min((time.monotonic() - last_news) / 10, 100 * cost)
                 pause = min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
-                if self._push(pause) | self._pull():
+                pushed, began = self._push(pause), time.monotonic()
+                if self._pull() or pushed:
                     last_news = time.monotonic()
+                else:
+                    cost = time.monotonic() - began
         except Exception as error:
             self.cancel(error)
         while not self._outbox.empty():
