@@ -14,6 +14,7 @@ from tests.private_flower import ROOT
 from tests.training.test_table_data import patients
 from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.cli import main
+from unbitrium_flwr.results.tuning import choose, needed_runs
 from unbitrium_flwr.study.config import StudyTable
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -55,7 +56,8 @@ def test_toml_blocks_are_studies(page, tmp_path):
     for number, block in enumerate(blocks(page, "toml")):
         out = tmp_path / str(number)
         manifest = run_study_here(tomllib.loads(block) | {"code-dir": str(tmp_path)}, out)
-        assert {run.store(out).outcome()["status"] for run in manifest.runs} == {"finished"}
+        needed = needed_runs(manifest, choose(manifest, out))
+        assert {run.store(out).outcome()["status"] for run in needed} == {"finished"}
 
 
 def test_commands(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 from tests.private_flower import ROOT
 from unbitrium_flwr.cli import main
+from unbitrium_flwr.results.tuning import count_runs
 from unbitrium_flwr.study.config import read_study
 
 MISTAKES = [
@@ -108,7 +109,7 @@ def test_every_shipped_config_is_valid(path):
 def test_init_writes_a_valid_config_and_overwrites_nothing(tmp_path):
     path = tmp_path / "mine.toml"
     assert main(["init", str(path)]) == 0
-    assert len(read_study(path, None).runs) == 12
+    assert count_runs(read_study(path, None))[0] == 3 * (1 + 2 + 1 + 1) + 4 * 2
     path.write_text("lr = 1")
     assert main(["init", str(path)]) == 1
     assert path.read_text() == "lr = 1"
