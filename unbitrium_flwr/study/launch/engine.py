@@ -2,10 +2,12 @@
 
 import json
 import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from unbitrium_flwr.study.launch.federation import read_federation_config
 from unbitrium_flwr.study.launch.processes import Processes, python_module
@@ -31,9 +33,24 @@ class Engine:
         read_federation_config(self.federation_config)
 
 
+def _check_that_ray_listens(address: str) -> None:
+    """Ray itself would retry a wrong address for many minutes."""
+    if address == "auto":
+        return
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.port is None:
+            raise ValueError("write HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise RuntimeError(f"no Ray cluster answers at {address}: {error}") from error
+
+
 @contextmanager
 def launched(out: Path, engine: Engine) -> Iterator[Processes]:
     """Start the runs of the manifest in `out`. Leaving the block ends them."""
+    if engine.ray_address is not None:
+        _check_that_ray_listens(engine.ray_address)
     with Processes(out / LOG_FILE) as processes:
         if engine.superlink is not None:
             with submitted(processes, out, engine.superlink, engine.federation_config):
