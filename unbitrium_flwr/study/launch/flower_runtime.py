@@ -54,14 +54,15 @@ class _PromptGrid:
     def hand_out(self, state: LinkState, queue: Queue[Message], *_: object) -> None:
         """Stand in for Flower's `add_messages_to_queue`."""
         while (node := self._addressees.get()) is not None:
-            for message in state.get_message_ins(node_id=node, limit=1):
+            for message in state.get_messages(dst_node_id=node, limit=1):
                 queue.put(message)
+                state.acknowledge_messages([message.metadata.message_id])
 
     def take_in(self, state: LinkState, queue: Queue[Message], stop: threading.Event) -> None:
         """Stand in for Flower's `put_message_into_state`."""
         while not stop.is_set():
             with suppress(Empty):
-                state.store_message_res(reply := queue.get(timeout=0.1))
+                state.store_messages([reply := queue.get(timeout=0.1)])
                 self._answered.add(reply.metadata.reply_to_message_id)
         self._addressees.put(None)
 
