@@ -117,7 +117,9 @@ def stock_round(name):
 
 def step_times(name):
     """Return the milliseconds of one client's step, for each way to take it."""
-    model = getattr(own_models, name)(None, 10).cuda()
+    from unbitrium_flwr.app.worker.devices import choose_device
+
+    model = getattr(own_models, name)(None, 10).to(choose_device("cuda", deterministic=True))
     x, y = torch.rand(BATCH, 1, 28, 28).cuda(), torch.randint(10, (BATCH,)).cuda()
 
     def alone(net, bfloat16=False):
@@ -136,10 +138,19 @@ def step_times(name):
         call = torch.vmap(lambda w, b, inputs: torch.func.functional_call(model, (w, b), inputs))
         cross_entropy(call(weights, buffers, batches).flatten(0, 1), y.repeat(COHORT)).backward()
 
+    def recorded():
+        step, graph = alone(copy.deepcopy(model)), torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            seconds(step, 3)
+        with torch.cuda.graph(graph):
+            step()
+        return lambda: (graph.replay(), step)
+
     ways = {
         "plain": (alone(model), 1),
         "bfloat16": (alone(model, bfloat16=True), 1),
         f"vmap over {COHORT}": (together, COHORT),
+        "CUDA graph": (recorded(), 1),
         "compiled": (alone(torch.compile(model)), 1),
     }
     for title, (step, clients) in ways.items():
