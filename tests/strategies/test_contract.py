@@ -108,6 +108,15 @@ def run(api, strategy, model, clients, number=1):
     return api.run(strategy, model, clients, number)
 
 
+def mended(alone, wrapped, clients):
+    """Spare a stock DP wrapper the two faults that test_differential_privacy.py shows."""
+    if type(alone).__name__.startswith("DifferentialPrivacy"):
+        weights = [client.weight for client in clients]
+        alone.noise_multiplier = wrapped.noise_multiplier * max(weights) / np.mean(weights)
+        alone.clipping_norm, alone.clip_norm_lr = wrapped.clipping_norm, 0.0
+    return alone
+
+
 def test_no_shipped_strategy_is_left_out(api):
     elsewhere = {"Strategy", "Result", "FedAvgAndroid"}
     shipped = {name for name in api.flower.__all__ if "Xgb" not in name} - elsewhere
@@ -120,7 +129,7 @@ def test_good_replies_give_the_inner_strategys_model_and_the_true_drift(api, bui
     alone, wrapped = build(api, model), api.wrap(build(api, model), exact_drift=True)
     for number in (1, 2, 3):
         clients = trained(model, COUNT, seed=number)
-        expected, own_metrics = run(api, alone, model, clients, number)
+        expected, own_metrics = run(api, mended(alone, wrapped, clients), model, clients, number)
         result, metrics = run(api, wrapped, model, clients, number)
         assert_models_close(result, expected)
         assert_reports(metrics, own_metrics | reference(model, clients)[1])
@@ -205,6 +214,7 @@ def test_arrays_are_paired_by_name(build):
     reordered = copy.deepcopy(clients)
     for client in reordered:
         client.model = dict(reversed(client.model.items()))
-    expected, _ = run(MESSAGE, build(MESSAGE, model), model, clients)
-    result, _ = run(MESSAGE, MESSAGE.wrap(build(MESSAGE, model)), model, reordered)
+    wrapped = MESSAGE.wrap(build(MESSAGE, model))
+    expected, _ = run(MESSAGE, mended(build(MESSAGE, model), wrapped, clients), model, clients)
+    result, _ = run(MESSAGE, wrapped, model, reordered)
     assert_models_close(result, expected)

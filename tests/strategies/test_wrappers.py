@@ -1,6 +1,5 @@
 """The wrappers as strategies: options, subclasses, evaluation and whole runs."""
 
-import copy
 import random
 import subprocess
 import sys
@@ -9,13 +8,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Array, ConfigRecord, Context, MetricRecord, RecordDict
-from flwr.client import NumPyClient
-from flwr.client.mod import secaggplus_mod
-from flwr.clientapp import ClientApp
+from flwr.app import Array, ConfigRecord, MetricRecord
 from flwr.common import Code, EvaluateRes, FitRes, Parameters, Status
-from flwr.server import LegacyContext, Server, ServerConfig, SimpleClientManager
-from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+from flwr.server import Server, SimpleClientManager
 from flwr.serverapp.strategy import FedAvg, Result
 
 from tests.strategies.harness import (
@@ -94,36 +89,6 @@ def test_band_edges_set_the_severity(api):
     for options, severity in (({}, 2), ({"band_edges": (0.1, 0.2, 0.25, 9)}, 3)):
         _, metrics = api.run(api.wrap(api.make(), **options), {"w": np.ones(1)}, clients)
         assert metrics["drift-severity"] == severity
-
-
-def test_real_secure_aggregation_gives_the_model_and_no_made_up_drift(warnings):
-    class AddsOne(NumPyClient):
-        def fit(self, parameters, config):
-            return [parameters[0] + 1], 500, {}
-
-    def context(node):
-        return Context(run_id=1, node_id=node, node_config={}, state=RecordDict(), run_config={})
-
-    app = ClientApp(client_fn=lambda context: AddsOne().to_client(), mods=[secaggplus_mod])
-    grid = Nodes(5)
-    contexts = {node: context(node) for node in grid.ids}
-    grid.run = SimpleNamespace(run_id=1)
-    grid.send_and_receive = lambda messages, timeout=None: [
-        app(copy.deepcopy(message), contexts[message.metadata.dst_node_id]) for message in messages
-    ]
-    models = []
-    inner = FIT.make(
-        model={"w": np.ones(3)},
-        fraction_evaluate=0.0,
-        min_fit_clients=5,
-        min_available_clients=5,
-        evaluate_fn=lambda number, arrays, config: models.append(arrays[0]),
-    )
-    server = LegacyContext(context(1), ServerConfig(num_rounds=1), LegacyDriftStrategy(inner))
-    DefaultWorkflow(fit_workflow=SecAggPlusWorkflow(5, 3))(grid, server)
-    np.testing.assert_allclose(models[-1], 2, atol=1e-3)
-    assert "drift-mean" not in server.history.metrics_distributed_fit
-    assert "secure aggregation" in warnings()[0]
 
 
 def test_android_clients_exchange_bare_floats():

@@ -49,7 +49,7 @@ def aggregate(
     if strict:
         return _by_flower(server_round, inner, inbox, screened, rest, kinds)
     try:
-        with privacy.noise_for(inner, len(replies)):
+        with privacy.noise_for(inner, replies):
             return Aggregate(*inbox.pass_on(server_round, replies))
     except ZeroDivisionError:
         if not weightless:
@@ -89,7 +89,7 @@ def _by_flower(
     handed = _whole_models(inner, screened, rest, apart)
     if inner.private:
         handed = privacy.with_stand_ins(handed, inbox.replies, rest, inner)
-    with privacy.noise_for(inner, len(inbox.replies)):
+    with privacy.noise_for(inner, inbox.replies):
         result, metrics = inbox.delegate(server_round, handed)
     if result is None:
         return Aggregate(None, metrics)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from unbitrium_flwr.metrics import DriftSummary, Severity
 from unbitrium_flwr.strategies.flower.inbox import Inbox
@@ -17,16 +18,33 @@ _SHOWN = 3  # reasons in a line, and senders for a reason
 _ERROR_TAIL = 2000  # characters; a traceback ends with its cause
 _PRIVATE = (
     "Drift is not reported around a differential-privacy wrapper, since it would get no noise. "
-    "exact_drift=True reports it anyway, outside the guarantee."
-)
-_MASKED = (
-    "Every result holds the same Parameters object, as under secure aggregation. The server then "
-    "sees no single client's update, so drift cannot be measured."
+    "drift_noise= releases it within the guarantee, and exact_drift=True outside it."
 )
 _UNLIKE = (
     "Drift cannot be measured: no reply holds trained floating-point arrays like those that its "
     "client was sent. include= names other arrays to measure."
 )
+
+
+@dataclass(frozen=True)
+class Drift:
+    """What is known of a round's drift. All but `summary` is for secure aggregation.
+
+    Attributes
+    ----------
+    step : DriftSummary or None
+        Its mean is how far the aggregate moved.
+    set_aside : int
+        How many clients found that their training had diverged, and sent no update.
+    bands : mapping of str to int
+        How many clients are in each band.
+    """
+
+    summary: DriftSummary | None = None
+    step: DriftSummary | None = None
+    set_aside: int = 0
+    bands: Mapping[str, int] = field(default_factory=dict)
+    why_none: str = _UNLIKE
 
 
 class Reporter:
@@ -38,22 +56,48 @@ class Reporter:
         self._said: dict[str, object] = {}
 
     def round(
-        self, server_round: int, inbox: Inbox, screened: Screened, asked: int
+        self, server_round: int, inbox: Inbox, screened: Screened, drift: Drift, asked: int
     ) -> tuple[dict[str, float], str | None]:
         """Log a training round. Return its metrics and, if no reply is usable, why."""
         reasons = self.rejections("training", server_round, inbox.replies)
         error = self.errors("training", server_round, inbox.errors)
-        accepted, summary = len(screened.replies), screened.summary
-        if accepted and (self._hides_drift or summary is None):
-            why = _PRIVATE if self._hides_drift else _MASKED if inbox.masked else _UNLIKE
+        accepted, summary = len(screened.replies) - drift.set_aside, drift.summary
+        if drift.set_aside:
+            text = (
+                f"Round {server_round}: {drift.set_aside} client(s) diverged, and sent no update."
+            )
+            self.warn("set aside", text)
+        if accepted and (self._hides_drift or not summary) and not self._options.drift_noise:
+            why = _PRIVATE if self._hides_drift else drift.why_none
             self.warn("no drift", why, about=why)
-        metrics = self._drift(summary) if summary and not self._hides_drift else {}
+        metrics: dict[str, float] = {}
+        if summary and not self._hides_drift:
+            metrics |= self._drift(summary)
+            if summary.clients >= self._options.min_clients:
+                metrics |= {f"drift-band/{band}": count for band, count in drift.bands.items()}
+        if (
+            drift.step
+            and not self._hides_drift
+            and (accepted > 1 or self._options.min_clients == 1)
+        ):
+            metrics |= self.step(drift.step.mean, drift.step.global_norm)
         metrics["drift-clients"] = accepted
         metrics["drift-rejected"] = len(inbox.replies) - accepted
         metrics["drift-failed"] = max(len(inbox.errors), asked - len(inbox.replies))
         _log_round(server_round, metrics)
         failure = "\n".join(filter(None, (reasons, error))) or "no client replied in time"
         return metrics, None if accepted else failure
+
+    def step(self, length: float, norm: float) -> dict[str, float]:
+        """Return how far the aggregate moved, unless magnitudes are to stay hidden."""
+        relative = {"relative-aggregate-step": length / norm} if norm else {}
+        return {} if self._options.normalize_rounds else {"aggregate-step": length, **relative}
+
+    def noised(self, server_round: int, summary: DriftSummary) -> dict[str, float]:
+        """Log a summary that has its noise, and return its metrics."""
+        if metrics := self._drift(summary):
+            logger.info("Round %s, with noise: %s", server_round, " | ".join(_in_words(metrics)))
+        return metrics
 
     def obstacle(self, server_round: int, obstacle: str | None) -> None:
         """Say why a round made no model, if it made none."""
@@ -132,6 +176,11 @@ class Reporter:
 
 def _log_round(server_round: int, metrics: Mapping[str, float]) -> None:
     """Log one line from the round's metrics, so that it says no more than they do."""
+    counts = (f"{metrics[f'drift-{key}']} {key}" for key in ("clients", "rejected", "failed"))
+    logger.info("Round %s: %s", server_round, " | ".join([*_in_words(metrics), ", ".join(counts)]))
+
+
+def _in_words(metrics: Mapping[str, float]) -> list[str]:
     parts = []
     for prefix in ("", "relative-", "normalized-"):
         keys = {stat: f"{prefix}drift-{stat}" for stat in ("mean", "max", "std")}
@@ -140,8 +189,9 @@ def _log_round(server_round: int, metrics: Mapping[str, float]) -> None:
             parts.append(f"{prefix.replace('-', ' ')}drift {', '.join(stats)}")
     if "drift-severity" in metrics:
         parts.append(Severity(int(metrics["drift-severity"])).label)
-    counts = (f"{metrics[f'drift-{key}']} {key}" for key in ("clients", "rejected", "failed"))
-    logger.info("Round %s: %s", server_round, " | ".join([*parts, ", ".join(counts)]))
+    if "aggregate-step" in metrics:
+        parts.append(f"the aggregate moved {metrics['aggregate-step']:.4g}")
+    return parts
 
 
 def _listed(items: Sequence[str], separator: str) -> str:

@@ -1,24 +1,21 @@
 """One round, for both Flower APIs: send, screen and measure, aggregate, judge, report."""
 
 import math
-from dataclasses import replace
+from collections.abc import Mapping
+from typing import Any
 
-from unbitrium_flwr.control import Signal
-from unbitrium_flwr.control.acceleration import Pace
-from unbitrium_flwr.control.harm import Move, is_rough
-from unbitrium_flwr.control.verdict import Fate, Judge, Memory, Observation, Verdict
-from unbitrium_flwr.metrics.selection import Selection, statistics
-from unbitrium_flwr.strategies import moves, verdict_log
+from unbitrium_flwr.control.verdict import Fate
+from unbitrium_flwr.metrics.selection import Selection
 from unbitrium_flwr.strategies.aggregation import aggregate, skip
-from unbitrium_flwr.strategies.client_metrics import mean_loss
 from unbitrium_flwr.strategies.flower import privacy
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.flower.inbox import Inbox, Metrics
-from unbitrium_flwr.strategies.global_models import GlobalModels
-from unbitrium_flwr.strategies.instructions import Instructions
 from unbitrium_flwr.strategies.options import Options
-from unbitrium_flwr.strategies.reporting import Reporter
-from unbitrium_flwr.strategies.screening import Model, Screened, SentModel, screen_training
+from unbitrium_flwr.strategies.private.budget import Budget
+from unbitrium_flwr.strategies.private.masked import Masked
+from unbitrium_flwr.strategies.reporting import Drift, Reporter
+from unbitrium_flwr.strategies.screening import Model, SentModel, screen_training
+from unbitrium_flwr.strategies.steering import DryRun, Round, Steering, verdict_log
 
 _HOPELESS_AFTER = 5  # rounds in which no client has ever succeeded
 
@@ -30,13 +27,14 @@ class Rounds:
         self.inner, self.options = inner, options
         self.reporter = Reporter(options, hides_drift=inner.private and not options.exact_drift)
         self._selection = Selection(options.include, options.exclude)
-        self._judge = Judge(options.controller, options.early_stopping)
-        self.memory, self.models = Memory(), GlobalModels()
-        self.instructions = Instructions(options.controller, self.memory.control, None)
+        self.steering = Steering(inner, options, None if options.dry_run else options.controller)
+        self.dry_run = DryRun(inner, options, options.controller) if options.dry_run else None
+        self.budget = Budget(inner, options, self.reporter)
         self.stop_reason: str | None = None
         self._start: SentModel | None = None
         self._sent: dict[object, SentModel] = {}
-        self._measured: set[str] = set()
+        self.measured: set[str] = set()  # the arrays that count towards drift
+        self.is_coarse = True  # secure aggregation, for the length of the last step
         self._asked = 0
         self._failures: list[str] | None = []  # one for each round, until a client succeeds
 
@@ -50,18 +48,23 @@ class Rounds:
             )
         return self._start
 
+    @property
+    def measured_size(self) -> int:
+        """How many of the global model's values count towards drift."""
+        return sum(a.size for name, a in self.start.arrays.items() if name in self.measured)
+
     def begin(self, given: Model) -> Model:
         """Return the model that the inner strategy is to send."""
         privacy.refuse_outer_wrapper(self.inner)
-        self._start = start = SentModel(self.models.to_send(given))
+        self._start = start = SentModel(self.steering.models.to_send(given))
         if self.inner.needs_like_models and (odd := start.tensors.keys() - start.arrays.keys()):
             raise ValueError(
                 f"Drift needs a model of numeric NumPy arrays, and {min(odd)!r} is none"
             )
-        self._measured = set(self._selection.choose(start.arrays)) if start.arrays else set()
+        self.measured = set(self._selection.choose(start.arrays)) if start.arrays else set()
         self._sent, self._asked = {}, 0
-        clients_lr = self.instructions.clients_lr
-        self.instructions = Instructions(self.options.controller, self.memory.control, clients_lr)
+        for steering in filter(None, (self.steering, self.dry_run)):
+            steering.begin()
         return start.tensors
 
     def note_sent(self, clients: list[object], tensors: Model) -> None:
@@ -70,7 +73,7 @@ class Rounds:
         sent = next((model for model in known if model.tensors == tensors), None)
         if sent is None:
             sent = SentModel(tensors)
-            self._measured |= {*Selection().choose(sent.arrays)} - self.start.arrays.keys()
+            self.measured |= {*Selection().choose(sent.arrays)} - self.start.arrays.keys()
         self._sent |= dict.fromkeys(clients, sent)
         self._asked += len(clients)
 
@@ -78,109 +81,68 @@ class Rounds:
         """Return the arrays that a client got."""
         return self._sent.get(client) or self.start
 
-    def finish(self, server_round: int, inbox: Inbox) -> tuple[Model | None, Metrics]:
+    def changes(self, client: object, config: Mapping[str, Any]) -> dict[str, float]:
+        """Return what to change in a client's config."""
+        if self.dry_run:
+            self.dry_run.note_config(config)
+        return self.steering.instructions.changes(client, config, self.inner.fit_api)
+
+    def finish(
+        self, server_round: int, inbox: Inbox, masked: Masked | None = None
+    ) -> tuple[Model | None, Metrics]:
         """Return the model that users get (None to keep the old one) and the round's metrics."""
-        start = self.start
+        inner, steering, reporter, start = self.inner, self.steering, self.reporter, self.start
         if not (self._asked or inbox.replies or inbox.errors):
-            skip(server_round, self.inner, inbox)
+            skip(server_round, inner, inbox)
             return None, {}
-        measured = () if inbox.masked else self._measured
-        screened = screen_training(inbox.replies, self.inner, measured, self.options.band_edges)
-        drift_metrics, failure = self.reporter.round(server_round, inbox, screened, self._asked)
-        seen, confirmed = self._observe_replies(inbox, screened)
+        screened = screen_training(inbox.replies, inner, self.measured, self.options.band_edges)
+        drift = Drift(screened.summary)
+        if masked:
+            drift = masked.drift(screened.summary, self.measured_size)
+            if drift.step:
+                self.is_coarse = masked.check(
+                    server_round, drift.step.mean, self.measured_size, reporter
+                )
+        told, failure = reporter.round(server_round, inbox, screened, drift, self._asked)
+        this = Round(start, self.measured, inbox.replies, screened, drift)
 
-        if self._judge.refuses(self.memory, seen):
-            result, metrics, obstacle = skip(server_round, self.inner, inbox)
+        before, seen = steering.memory, steering.observe_replies(this)
+        if steering.judge.refuses(before, seen):
+            result, metrics, obstacle = skip(server_round, inner, inbox)
         else:
-            result, metrics, obstacle = aggregate(server_round, self.inner, inbox, screened, start)
-        if result is not None:
-            seen = self._observe_result(seen, screened, result)
-            if seen.move and math.isinf(seen.move.length):
-                result, obstacle = None, "the strategy's result holds NaN or infinite values"
-        self.reporter.obstacle(server_round, obstacle)
+            result, metrics, obstacle = aggregate(server_round, inner, inbox, screened, start)
+        seen = steering.observe_result(seen, this, result)
+        if inner.private and result is not None:
+            told |= self.budget.book(server_round, this, masked)
+        if self.dry_run:
+            told |= self.dry_run.follow(server_round, this, result, before.suspicion, reporter)
+        if seen.move and math.isinf(seen.move.length):
+            result, obstacle = None, "the strategy's result holds NaN or infinite values"
+        elif seen.move and inner.private:
+            told |= reporter.step(seen.move.length, seen.move.norm)
+        reporter.obstacle(server_round, obstacle)
 
-        before = self.memory
-        self.memory, verdict = self._judge.decide(before, seen)
-        model = self._carry_out(verdict, result, before.pace if seen.move else None)
+        verdict, model = steering.settle(seen, this, result)
+        if verdict.fate is Fate.UNDONE and (model or result) is not None:
+            inner.restart_optimiser(SentModel(steering.models.shown).arrays)
         verdict_log.log(
-            server_round, self.options.controller, before, self.memory, verdict, self.reporter
+            server_round, steering.controller, before, steering.memory, verdict, reporter
         )
         if verdict.fate is Fate.STOPPED:
-            self.stop_reason = verdict_log.stop(
-                server_round, self.options.controller, seen, verdict
-            )
+            self.stop_reason = verdict_log.stop(server_round, steering.controller, seen, verdict)
         if self._failures is not None:
             dealt_with = verdict.fate in (Fate.UNDONE, Fate.STOPPED)
             self._failures = [*self._failures, failure] if failure and not dealt_with else None
-        steering = verdict_log.metrics(
-            self.options.controller, self.memory, seen, verdict, confirmed
-        )
-        return model, metrics | drift_metrics | steering
+        return model, metrics | told | steering.metrics(seen, verdict)
 
-    def _observe_replies(self, inbox: Inbox, screened: Screened) -> tuple[Observation, float]:
-        """Gather what decisions may use. Under differential privacy that is nothing, by default."""
-        controller, summary = self.options.controller, screened.summary
-        signal = Signal(drift=math.nan, edges=self.options.band_edges, **self.instructions.own)
-        if self.inner.private and not (controller and controller.allow_dp):
-            return Observation(signal=signal), 0.0
-        diverged = [reply for reply in inbox.replies if reply.diverged]
-        heard = screened.replies or diverged
-        confirmed = self.instructions.confirmed_share(heard)
-        signal = replace(
-            signal,
-            diverged_share=len(diverged) / (len(diverged) + len(screened.replies) or 1),
-            loss=mean_loss(screened.replies),
-            lr=signal.lr or self.instructions.clients_lr,
-        )
-        alone = len(screened.replies) == 1 and self.options.min_clients > 1
-        if summary and not alone and (drift := summary.relative(summary.mean)) is not None:
-            root = math.hypot(summary.mean, summary.std)
-            signal = replace(signal, drift=drift, mean_square=root * root or None)
-        return Observation(signal=signal, alone=alone, confirmed=confirmed > 0.5), confirmed
+    @property
+    def any_client_succeeded(self) -> bool:
+        """Whether there has been a round that was more than a failure of all clients."""
+        return self._failures is None
 
-    def _observe_result(self, seen: Observation, screened: Screened, result: Model) -> Observation:
-        """Add how the result differs from the global model."""
-        inner, summary, step = self.inner, screened.summary, screened.step_norm
-        if (
-            inner.plain_average
-            and summary
-            and step is not None
-            and screened.replies[0].sent is self.start
-        ):
-            layers = screened.layers
-            move = Move(norm=summary.global_norm, length=step, new_norm=summary.global_norm)
-        else:
-            layers = moves.layers_between(self.start, result, self._measured)
-            move = moves.measure_move(layers, result)
-        if math.isinf(move.length):
-            return replace(seen, move=move)
-        if not any(layer.measured for layer in layers):
-            return seen
-        holding = self.memory.suspicion.held_norm is not None
-        if holding or is_rough(move.norm, move.length, seen.signal.edges[1]):
-            move = moves.look_closer(move, layers, result, result | (screened.average or {}))
-        examples = math.fsum(reply.weight for reply in screened.replies) or 1.0
-        seen = replace(seen, move=replace(move, loss=seen.signal.loss, examples=examples))
-        if not (self.options.controller and self.options.controller.acceleration):
-            return seen
-        plain = False if inner.optimises else None
-        if plain is None and not (inner.flowers_own or inner.private or summary is None):
-            plain = math.isclose(step or 0.0, move.length, rel_tol=1e-3, abs_tol=1e-6 * move.norm)
-        return replace(seen, agreement=self.models.agreement(self.start, result), plain=plain)
-
-    def _carry_out(self, verdict: Verdict, result: Model | None, pace: Pace | None) -> Model | None:
-        holding = self.memory.suspicion.held_norm is not None
-        acceleration = self.options.controller and self.options.controller.acceleration
-        if acceleration and pace and result is not None and verdict.fate is Fate.KEPT:
-            trained = self._measured - statistics(self.start.arrays).keys()
-            paces = pace, self.memory.pace
-            return self.models.accelerate(
-                verdict, self.start, result, holding, trained, paces, acceleration.smoothing
-            )
-        model = self.models.settle(verdict, result, holding)
-        if verdict.fate is Fate.UNDONE and (model or result) is not None:
-            self.inner.restart_optimiser(SentModel(self.models.shown).arrays)
-        return model
+    def note_earlier_success(self) -> None:
+        """Note that clients succeeded before a restart."""
+        self._failures = None
 
     def raise_if_all_failed(self, last_round: bool) -> None:
         """Raise RuntimeError with the clients' error, if none has ever sent a usable reply."""

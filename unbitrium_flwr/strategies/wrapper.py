@@ -7,10 +7,12 @@ from typing import Any
 
 from unbitrium_flwr.control.harm import Suspicion
 from unbitrium_flwr.control.verdict import Memory
+from unbitrium_flwr.strategies.live.journal import Journal
 from unbitrium_flwr.strategies.rounds import Rounds
 from unbitrium_flwr.strategies.screening import Model
 
 _STATE_VERSION = 2
+_DRY_RUN = "@dry-run/"
 
 
 class Wrapper:
@@ -18,6 +20,7 @@ class Wrapper:
 
     inner: Any
     _rounds: Rounds
+    _journal: Journal
 
     @property
     def stop_reason(self) -> str | None:
@@ -31,7 +34,10 @@ class Wrapper:
         They are the last good model while it is held and, under names that begin with "@", the
         point that clients get next if it is not the model that was returned.
         """
-        return self._rounds.models.to_arrays()
+        rounds = self._rounds
+        tried = (rounds.dry_run and rounds.dry_run.models.to_arrays()) or {}
+        arrays = rounds.steering.models.to_arrays() or {}
+        return arrays | {_DRY_RUN + name: data for name, data in tried.items()} or None
 
     def state_dict(self) -> dict[str, Any]:
         """Return the wrapper's and the controller's state as JSON-able values.
@@ -42,9 +48,11 @@ class Wrapper:
         return {
             "version": _STATE_VERSION,
             "baseline": rounds.reporter.baseline,
-            "memory": asdict(rounds.memory),
-            "clients-lr": rounds.instructions.clients_lr,
+            "memory": asdict(rounds.steering.memory),
+            "clients-lr": rounds.steering.instructions.clients_lr,
             "stop-reason": rounds.stop_reason,
+            "privacy-spent": rounds.budget.spent,
+            "dry-run": rounds.dry_run and asdict(rounds.dry_run.memory),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], fallback: Model | None = None) -> None:
@@ -56,13 +64,29 @@ class Wrapper:
             if state["version"] != _STATE_VERSION or not 0 < (baseline or 1) < math.inf:
                 raise TypeError(f"version {state['version']!r}, baseline {baseline!r}")
             clients_lr, stop_reason = state["clients-lr"], state["stop-reason"]
+            tried = Memory.from_dict(state["dry-run"]) if state.get("dry-run") else Memory()
         except (KeyError, TypeError) as error:
             raise ValueError(f"Not the whole state of a drift strategy: {error!r}") from None
-        rounds.models.load_arrays(fallback or {})
-        if rounds.models.held is None and memory.suspicion.held_norm is not None:
+        steering, arrays = rounds.steering, dict(fallback or {})
+        apart = {
+            n.removeprefix(_DRY_RUN): arrays.pop(n) for n in [*arrays] if n.startswith(_DRY_RUN)
+        }
+        if rounds.dry_run:
+            rounds.dry_run.memory = tried
+            rounds.dry_run.models.load_arrays(apart)
+        steering.models.load_arrays(arrays)
+        if steering.models.held is None and memory.suspicion.held_norm is not None:
             memory = replace(memory, suspicion=Suspicion())
-        rounds.memory, rounds.reporter.baseline = memory, baseline
-        rounds.instructions.clients_lr, rounds.stop_reason = clients_lr, stop_reason
+        steering.memory, rounds.reporter.baseline = memory, baseline
+        steering.instructions.clients_lr, rounds.stop_reason = clients_lr, stop_reason
+        rounds.budget.spent = max(rounds.budget.spent, state.get("privacy-spent", 0.0))
+
+    def _raise_if_all_failed(self, last_round: bool) -> None:
+        try:
+            self._rounds.raise_if_all_failed(last_round)
+        except RuntimeError:
+            self._journal.close()
+            raise
 
     def __getattr__(self, name: str) -> Any:
         # Code that read its strategy's attributes keeps working after the one-line change.

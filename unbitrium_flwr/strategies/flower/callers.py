@@ -1,8 +1,11 @@
-"""Two facts that Flower gives a strategy no way to ask for, read from the calls that led to it."""
+"""Facts that Flower gives a strategy no way to ask for, read from the calls that led to it."""
 
 import inspect
 from collections.abc import Iterator
 from typing import Any
+
+from flwr.server import LegacyContext
+from flwr.server.workflow import SecAggPlusWorkflow
 
 
 def _flowers_variables(name: str) -> Iterator[Any]:
@@ -18,6 +21,13 @@ def is_called_by(classes: tuple[type, ...]) -> bool:
     return any(isinstance(caller, classes) for caller in _flowers_variables("self"))
 
 
-def is_last_round(server_round: int) -> bool:
-    """Say whether Flower's loop, if the current call comes from one, ends after this round."""
-    return server_round in _flowers_variables("num_rounds")
+def secure_workflow() -> SecAggPlusWorkflow | None:
+    """Return the secure aggregation that the current call came through, if any."""
+    return next((c for c in _flowers_variables("self") if isinstance(c, SecAggPlusWorkflow)), None)
+
+
+def planned_rounds() -> int | None:
+    """Return the number of rounds of Flower's loop, if the current call comes from one."""
+    contexts = (c for c in _flowers_variables("context") if isinstance(c, LegacyContext))
+    in_workflow = next((context.config.num_rounds for context in contexts), None)
+    return next(_flowers_variables("num_rounds"), in_workflow)

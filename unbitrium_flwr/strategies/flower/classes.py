@@ -81,6 +81,12 @@ class Inner:
         }
         self.needed_metrics = [key for name, key in needs.items() if key and self.has(name)]
 
+    @property
+    def name(self) -> str:
+        """The strategies' classes, from the outside in."""
+        names = [type(strategy).__name__ for strategy in self.chain]
+        return "(".join(names) + ")" * (len(names) - 1) + " with an accountant" * self.accounted
+
     def has(self, *names: str) -> bool:
         """Say whether any of the strategies is an instance of one of Flower's named classes."""
         classes = flower_classes(self.api, *names)

@@ -9,13 +9,15 @@ from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
-from unbitrium_flwr.strategies.flower import fit_inbox
-from unbitrium_flwr.strategies.flower.callers import is_last_round
+from unbitrium_flwr.strategies.flower import fit_inbox, privacy
+from unbitrium_flwr.strategies.flower.callers import planned_rounds, secure_workflow
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.flower.records import NUMPY_STYPE
+from unbitrium_flwr.strategies.flower.secagg.server import SecureRounds
+from unbitrium_flwr.strategies.live.journal import ON_CLIENTS, ON_SERVER, TRAINING, Journal
 from unbitrium_flwr.strategies.options import Options
 from unbitrium_flwr.strategies.rounds import Rounds
-from unbitrium_flwr.strategies.screening import screen_evaluation
+from unbitrium_flwr.strategies.screening import Model, screen_evaluation
 from unbitrium_flwr.strategies.wrapper import Wrapper
 
 
@@ -57,37 +59,56 @@ class LegacyDriftStrategy(Wrapper, Strategy):
             raise ValueError(f"names= takes one distinct name for each array, got {names!r}")
         self.inner = inner
         self._rounds = Rounds(Inner(inner), Options.of(options))
+        self._journal, self._secure = Journal(self, self._rounds), SecureRounds(self._rounds)
         self._names_fitted = False
         self._tensor_type = NUMPY_STYPE
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        """Return the inner strategy's initial model."""
-        return self.inner.initialize_parameters(client_manager)
+        """Return the inner strategy's initial model or, after a restart, the stored one."""
+        self._journal = journal = Journal(self, self._rounds)
+        if planned := planned_rounds():
+            journal.planned, journal.last_stage = planned, ON_CLIENTS
+        initial = self.inner.initialize_parameters(client_manager)
+        resumed = journal.open(initial and self._read(initial))
+        return self._write(journal.model) if resumed else initial
+
+    def _read(self, parameters: Parameters) -> Model:
+        names = self._names or ()
+        model = fit_inbox.named(fit_inbox.decode(parameters, self._rounds.inner.raw_float32), names)
+        if names and model and not self._names_fitted and len(names) != len(model):
+            raise ValueError(f"names= has {len(names)} names for a model of {len(model)} arrays")
+        self._names_fitted |= bool(model)
+        self._tensor_type = parameters.tensor_type or NUMPY_STYPE
+        return model
+
+    def _write(self, model: Model, tensor_type: str | None = None) -> Parameters:
+        raw = self._rounds.inner.raw_float32
+        return fit_inbox.encode(model, tensor_type or self._tensor_type, raw)
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
         """Return the inner strategy's instructions, and note the model that they carry."""
-        if self.stop_reason:  # Flower's server then skips each remaining round.
-            return []
-        rounds, raw, names = self._rounds, self._rounds.inner.raw_float32, self._names or ()
-        given = fit_inbox.named(fit_inbox.decode(parameters, raw), names)
-        if names and given and not self._names_fitted and len(names) != len(given):
-            raise ValueError(f"names= has {len(names)} names for a model of {len(given)} arrays")
-        self._names_fitted |= bool(given)
-        self._tensor_type = parameters.tensor_type or NUMPY_STYPE
-        if (model := rounds.begin(given)) != given:
-            parameters = fit_inbox.encode(model, self._tensor_type, raw)
+        rounds, journal, given = self._rounds, self._journal, self._read(parameters)
+        raw, names = rounds.inner.raw_float32, self._names or ()
+        journal.open(given)
+        if self.stop_reason or journal.is_stored(server_round, TRAINING):
+            return []  # Flower's server then skips the round.
+        if workflow := secure_workflow():
+            privacy.refuse_server_side_clipping(rounds.inner)
+        journal.begin(server_round, journal.current(given))
+        if (model := rounds.begin(journal.model)) != given:
+            parameters = self._write(model)
         instructions = []
         sharing: dict[int, tuple[Parameters, list[object]]] = {}
         for client, ins in self.inner.configure_fit(server_round, parameters, client_manager):
             cid = getattr(client, "cid", "a client")
             sharing.setdefault(id(ins.parameters), (ins.parameters, []))[1].append(cid)
-            changes = rounds.instructions.changes(cid, ins.config, fit_api=True)
+            changes = rounds.changes(cid, ins.config)
             instructions.append((client, FitIns(ins.parameters, {**ins.config, **changes})))
         for sent, clients in sharing.values():
             rounds.note_sent(clients, fit_inbox.named(fit_inbox.decode(sent, raw), names))
-        return instructions
+        return self._secure.prepare(server_round, workflow, instructions)
 
     def aggregate_fit(
         self, server_round: int, results: fit_inbox.Results, failures: fit_inbox.Failures
@@ -107,23 +128,34 @@ class LegacyDriftStrategy(Wrapper, Strategy):
             With the clients' error, if none gave a usable reply in the whole run or in its
             first five rounds.
         """
+        journal = self._journal
+        if journal.is_stored(server_round, TRAINING):
+            model = journal.stored_model(server_round)
+            return self._write(model) if model else None, journal.stored(server_round, TRAINING)
         if self.stop_reason:
             return None, {}
+        results, masked = self._secure.unmask(results)
         inbox = fit_inbox.FitInbox(self._rounds, results, failures)
-        model, metrics = self._rounds.finish(server_round, inbox)
+        model, metrics = self._rounds.finish(server_round, inbox, masked)
+        journal.trained(server_round, model, metrics)
         if model is None:
-            self._rounds.raise_if_all_failed(is_last_round(server_round))
+            self._raise_if_all_failed(last_round=server_round == planned_rounds())
             return None, metrics
-        tensor_type = inbox.tensor_type or self._tensor_type
-        return fit_inbox.encode(model, tensor_type, self._rounds.inner.raw_float32), metrics
+        return self._write(model, inbox.tensor_type), metrics
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         """Return the inner strategy's instructions."""
-        if self.stop_reason:
+        if self._journal.is_stored(server_round, ON_CLIENTS):
             return []
-        return self.inner.configure_evaluate(server_round, parameters, client_manager)
+        configure = self.inner.configure_evaluate
+        instructions = (
+            [] if self.stop_reason else configure(server_round, parameters, client_manager)
+        )
+        if not instructions:
+            self._journal.evaluated(server_round, ON_CLIENTS, None)
+        return instructions
 
     def aggregate_evaluate(
         self,
@@ -132,6 +164,16 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
         """Have the inner strategy aggregate the usable results."""
+        loss, metrics = self._aggregate_evaluate(server_round, results, failures)
+        self._journal.evaluated(server_round, ON_CLIENTS, _with_loss(loss, metrics))
+        return loss, metrics
+
+    def _aggregate_evaluate(
+        self,
+        server_round: int,
+        results: list[tuple[ClientProxy, EvaluateRes]],
+        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+    ) -> tuple[float | None, dict[str, Scalar]]:
         rounds, replies = self._rounds, [fit_inbox.reply_of(pair) for pair in results]
         replies.sort(key=lambda reply: repr(reply.source[1].loss))
         accepted = screen_evaluation(replies, rounds.inner)
@@ -160,4 +202,16 @@ class LegacyDriftStrategy(Wrapper, Strategy):
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         """Return the inner strategy's evaluation of the global model."""
-        return self.inner.evaluate(server_round, parameters)
+        journal = self._journal
+        if server_round == 0:  # The initial model may have come from a client.
+            journal.open(self._read(parameters))
+        if journal.is_stored(server_round, ON_SERVER):
+            stored = journal.stored(server_round, ON_SERVER)
+            return (stored.pop("loss"), stored) if "loss" in stored else None
+        evaluation = self.inner.evaluate(server_round, parameters)
+        journal.evaluated(server_round, ON_SERVER, evaluation and _with_loss(*evaluation))
+        return evaluation
+
+
+def _with_loss(loss: float | None, metrics: dict[str, Scalar] | None) -> dict[str, Scalar]:
+    return {**(metrics or {}), **({} if loss is None else {"loss": loss})}

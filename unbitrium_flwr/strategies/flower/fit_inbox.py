@@ -31,16 +31,12 @@ class FitInbox:
             for f in failures
         ]
         self.tensor_type: str | None = None  # of the inner strategy's result
-        # Flower's secure aggregation puts one and the same average in every result.
-        self.masked = len(results) > 1 and all(
-            result.parameters is results[0][1].parameters for _, result in results
-        )
         self.replies = [reply_of(pair) for pair in results]
         for reply in self.replies:
             parameters = reply.source[1].parameters
             reply.sent = rounds.sent_to(reply.sender)
             reply.tensors = decode(parameters, self._inner.raw_float32)
-            reply.names = _names_for(reply.tensors, reply.sent)
+            reply.names = names_for(reply.tensors, reply.sent)
             reply.labelled_numpy = parameters.tensor_type == NUMPY_STYPE
 
     def _all_failures(self) -> Failures:
@@ -126,7 +122,7 @@ def named(tensors: Sequence[bytes], names: Sequence[str]) -> Model:
     return dict(zip(fitting, tensors, strict=True))
 
 
-def _names_for(tensors: Sequence[bytes], sent: SentModel) -> Sequence[str]:
+def names_for(tensors: Sequence[bytes], sent: SentModel) -> Sequence[str]:
     """Name a reply's arrays. A shorter list is a part of the model if it fits in just one way."""
     if len(tensors) == len(sent.names):
         return sent.names

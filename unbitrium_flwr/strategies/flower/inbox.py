@@ -23,7 +23,6 @@ class Inbox(Protocol):
 
     replies: list[Reply]
     errors: list[str]
-    masked: bool  # by secure aggregation
 
     def client_metrics(self, replies: Sequence[Reply]) -> Metrics | None:
         """Aggregate the clients' metrics as the inner FedAvg would; None if it skips the round."""

@@ -10,9 +10,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from unbitrium_flwr.strategies.flower import records
+from unbitrium_flwr.strategies.flower import privacy, records
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.flower.message_inbox import MessageInbox
+from unbitrium_flwr.strategies.live.journal import ON_CLIENTS, ON_SERVER, TRAINING, Journal
 from unbitrium_flwr.strategies.options import Options
 from unbitrium_flwr.strategies.reporting import logger
 from unbitrium_flwr.strategies.rounds import Rounds
@@ -26,15 +27,6 @@ _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 
 class _Stopped(Exception):
     """Leaves `Strategy.start`, which has no other way out."""
-
-
-def _recording(evaluate: _Evaluate, result: Result) -> _Evaluate:
-    def evaluate_and_record(server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        if (metrics := evaluate(server_round, arrays)) is not None:
-            result.evaluate_metrics_serverapp[server_round] = metrics
-        return metrics
-
-    return evaluate_and_record
 
 
 class DriftStrategy(Wrapper, Strategy):
@@ -63,8 +55,22 @@ class DriftStrategy(Wrapper, Strategy):
         Report drift as a multiple of the first round's mean, in place of raw magnitudes.
     band_edges : sequence of 4 floats
         The mean relative drift at which Low, Moderate, High and Severe begin.
+    on_round : callable, or an iterable of them
+        Called as ``on_round(round_number, metrics)`` after each round. An error in it is logged.
+    out : str or Path
+        A folder that gets each round, for ``unbitrium-flwr report``. A run that is started again
+        with the same folder, strategy and initial model resumes.
+    dry_run : bool
+        Only report what the controller would decide, as ``dry-run-*``.
     exact_drift : bool
         Report drift around a differential-privacy wrapper, although it gets no noise.
+    drift_noise : float
+        Around such a wrapper, release clipped drift with this noise multiplier, and count its cost.
+    drift_clip : float
+        The drift at which that release clips; by default the wrapper's clipping norm.
+    delta : float
+        Report the epsilon spent at this delta, where the wrapper has no accountant. With
+        `drift_noise`, 1e-5 by default.
 
     Examples
     --------
@@ -82,6 +88,7 @@ class DriftStrategy(Wrapper, Strategy):
             )
         self.inner = inner
         self._rounds = Rounds(Inner(inner), Options.of(options))
+        self._journal = Journal(self, self._rounds)
         self._model_key = ""
         self._also_sent: set[str] = set()
         self._so_far: Result | None = None  # in start(), what an early stop would return
@@ -95,14 +102,19 @@ class DriftStrategy(Wrapper, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Return the inner strategy's messages, and note the model that they carry."""
+        rounds, journal, given = self._rounds, self._journal, records.to_tensors(arrays)
+        journal.open(given)
+        if journal.is_stored(server_round, TRAINING):
+            return []
         if self.stop_reason:
             if self._so_far is not None:
                 raise _Stopped
             return []
-        rounds, given = self._rounds, records.to_tensors(arrays)
-        if (model := rounds.begin(given)) != given:
+        current = journal.current(given)
+        if (model := rounds.begin(current)) != given:
             arrays = records.to_record(model, like=arrays)
         messages = list(self.inner.configure_train(server_round, arrays, config, grid))
+        journal.begin(server_round, current)  # only now: the privacy budget may refuse the round
         key = rounds.inner.setting("arrayrecord_key", "arrays")
         first = records.records_of(messages[0].content, ArrayRecord) if messages else {}
         if key not in first:
@@ -124,7 +136,7 @@ class DriftStrategy(Wrapper, Strategy):
         key = self._rounds.inner.setting("configrecord_key", "config")
         key = next(iter(configs)) if len(configs) == 1 else key
         config, client = configs.get(key, ConfigRecord()), message.metadata.dst_node_id
-        changes = self._rounds.instructions.changes(client, config, fit_api=False)
+        changes = self._rounds.changes(client, config)
         if changes or key in configs:
             own = ConfigRecord({**config, **changes})
             message.content = RecordDict({**message.content, key: own})
@@ -141,13 +153,20 @@ class DriftStrategy(Wrapper, Strategy):
         metrics : MetricRecord or None
             The inner strategy's metrics and the drift metrics; None if nobody was asked.
         """
-        if self.stop_reason:
+        journal, inbox = self._journal, MessageInbox(self._rounds, replies)
+        if journal.is_stored(server_round, TRAINING):
+            model, metrics = (
+                journal.stored_model(server_round),
+                journal.stored(server_round, TRAINING),
+            )
+        elif self.stop_reason:
             return None, None
-        inbox = MessageInbox(self._rounds, replies)
-        inbox.read_arrays(self._model_key, self._also_sent)
-        model, metrics = self._rounds.finish(server_round, inbox)
+        else:
+            inbox.read_arrays(self._model_key, self._also_sent)
+            model, metrics = self._rounds.finish(server_round, inbox)
+            journal.trained(server_round, model, metrics)
         if self._so_far is not None:
-            self._rounds.raise_if_all_failed(last_round=False)
+            self._raise_if_all_failed(last_round=False)
         arrays = None if model is None else records.to_record(model, like=inbox.result)
         record = MetricRecord(metrics) if metrics else None
         if self._so_far is not None and record:
@@ -159,12 +178,39 @@ class DriftStrategy(Wrapper, Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         """Return the inner strategy's messages."""
+        if self._journal.is_stored(server_round, ON_CLIENTS):
+            return []
         return self.inner.configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         """Have the inner strategy aggregate the usable replies."""
+        metrics = self._evaluation(
+            server_round, ON_CLIENTS, partial(self._average, server_round, replies)
+        )
+        if self._so_far is not None and metrics is not None:
+            self._so_far.evaluate_metrics_clientapp[server_round] = metrics
+        return metrics
+
+    def _evaluate_on_server(
+        self, evaluate: _Evaluate, server_round: int, arrays: ArrayRecord
+    ) -> MetricRecord | None:
+        metrics = self._evaluation(server_round, ON_SERVER, partial(evaluate, server_round, arrays))
+        if self._so_far is not None and metrics is not None:
+            self._so_far.evaluate_metrics_serverapp[server_round] = metrics
+        return metrics
+
+    def _evaluation(
+        self, server_round: int, stage: str, evaluate: Callable[[], MetricRecord | None]
+    ) -> MetricRecord | None:
+        if self._journal.is_stored(server_round, stage):
+            return MetricRecord(self._journal.stored(server_round, stage)) or None
+        metrics = evaluate()
+        self._journal.evaluated(server_round, stage, metrics)
+        return metrics
+
+    def _average(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         inbox, reporter = MessageInbox(self._rounds, replies, "evaluate"), self._rounds.reporter
         accepted = screen_evaluation(inbox.replies, self._rounds.inner)
         reporter.rejections("evaluation", server_round, inbox.replies)
@@ -177,8 +223,6 @@ class DriftStrategy(Wrapper, Strategy):
             metrics = MetricRecord(inbox.client_metrics(accepted))
         elif accepted:
             reporter.warn("evaluation", "Evaluation is skipped: every reply has weight 0.")
-        if self._so_far is not None and metrics is not None:
-            self._so_far.evaluate_metrics_clientapp[server_round] = metrics
         return metrics
 
     def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
@@ -194,19 +238,32 @@ class DriftStrategy(Wrapper, Strategy):
         """
         overridden = type(self.inner).start is not Strategy.start
         start = self.inner.start if overridden else super().start
-        self._so_far = Result()
         call = inspect.signature(start).bind(grid, initial_arrays, *args, **kwargs)
+        call.apply_defaults()
+        self._journal = journal = Journal(self, self._rounds)
+        journal.last_stage = ON_CLIENTS
         for arguments in (call.arguments, *(a for a in call.arguments.values() if type(a) is dict)):
             if arguments.get("evaluate_fn"):
-                arguments["evaluate_fn"] = _recording(arguments["evaluate_fn"], self._so_far)
+                arguments["evaluate_fn"] = partial(
+                    self._evaluate_on_server, arguments["evaluate_fn"]
+                )
+                journal.last_stage = ON_SERVER
+            journal.planned = arguments.get("num_rounds", journal.planned)
+        journal.open(records.to_tensors(initial_arrays))
+        self._so_far = Result()
         try:
             with self._called_back() if overridden else nullcontext():
                 result = start(*call.args, **call.kwargs)
-            self._rounds.raise_if_all_failed(last_round=True)
+            self._raise_if_all_failed(last_round=True)
         except _Stopped:
             result = self._so_far
+        except Exception as error:
+            if privacy.is_exhaustion(error):
+                journal.end("the privacy budget is spent")
+            raise
         finally:
             self._so_far = None
+        journal.end()
         if isinstance(result, Result) and not result.arrays:
             result.arrays = initial_arrays
         return result

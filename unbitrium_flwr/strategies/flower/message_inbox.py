@@ -16,8 +16,6 @@ from unbitrium_flwr.strategies.screening import Model, Reply
 class MessageInbox:
     """A round's replies, of training or of evaluation."""
 
-    masked = False
-
     def __init__(self, rounds: Rounds, messages: Iterable[Message], stage: str = "train") -> None:
         self._rounds, self._inner = rounds, rounds.inner
         self._function = f"{stage}_metrics_aggr_fn"

@@ -1,20 +1,27 @@
 """Keep the noise of Flower's differential-privacy wrappers right, whatever the clients send."""
 
+import math
 import statistics as stats
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
+from flwr import serverapp
+from flwr.serverapp import exception
 
 from unbitrium_flwr.metrics import npy
 from unbitrium_flwr.metrics.selection import VARIANCE
-from unbitrium_flwr.strategies.flower.callers import is_called_by
+from unbitrium_flwr.strategies.flower.callers import is_called_by, secure_workflow
 from unbitrium_flwr.strategies.flower.classes import PRIVACY_WRAPPERS, Inner, flower_classes
 from unbitrium_flwr.strategies.flower.inbox import Handed
 from unbitrium_flwr.strategies.screening import Model, Reply
+from unbitrium_flwr.strategies.screening.reply import usable
 
 _LEAST_UPDATE = 1e-15  # whose square float32 still holds
 _LEAST_VARIANCE = 1e-5
+_ADAPTIVE = tuple(name for name in PRIVACY_WRAPPERS if "Adaptive" in name)
+_SERVER_SIDE = tuple(name for name in PRIVACY_WRAPPERS if "ServerSide" in name)
 
 
 def refuse_outer_wrapper(inner: Inner) -> None:
@@ -26,13 +33,21 @@ def refuse_outer_wrapper(inner: Inner) -> None:
         )
 
 
+def refuse_server_side_clipping(inner: Inner) -> None:
+    """Raise ValueError if the strategy means to clip updates that secure aggregation hides."""
+    if inner.has(*_SERVER_SIDE):
+        raise ValueError(
+            "Under secure aggregation the server can clip only the average, so its noise would "
+            "not cover a client. Use a client-side clipping wrapper, and its mod."
+        )
+
+
 def with_stand_ins(
     handed: Iterable[Handed], replies: Sequence[Reply], start: Model, inner: Inner
 ) -> Iterator[Handed]:
     """Let each rejected reply count as an update of zero, so that the noise does not tell of it."""
     for one in handed:
         yield one._replace(model=_clippable(one.model, start))
-    usual = stats.median_low(reply.weight for reply in replies if not reply.fault)
     metrics = {**one.metrics, **dict.fromkeys(inner.needed_metrics, 0)}
     unmoved = one.model | {
         name: npy.encode(npy.view(start[name]).astype(npy.read_header(data).dtype))
@@ -40,10 +55,14 @@ def with_stand_ins(
         if name in start
     }
     unmoved = _clippable(unmoved, start)
-    for weight in sorted(reply.weight for reply in replies if reply.fault):
-        yield Handed(
-            one.like, unmoved, weight if weight and not inner.accounted else usual, metrics
-        )
+    for weight in _stand_in_weights(replies, inner):
+        yield Handed(one.like, unmoved, weight, metrics)
+
+
+def _stand_in_weights(replies: Sequence[Reply], inner: Inner) -> list[float]:
+    usual = stats.median_low(reply.weight for reply in usable(replies))
+    weights = sorted(reply.weight for reply in replies if reply.fault)
+    return [weight if weight and not inner.accounted else usual for weight in weights]
 
 
 def _clippable(model: Model, start: Model) -> Model:
@@ -57,14 +76,100 @@ def _clippable(model: Model, start: Model) -> Model:
     return model | {name: npy.encode(values)}
 
 
-def noise_for(inner: Inner, replies: int) -> AbstractContextManager[None]:
-    """Scale the noise to the replies that are averaged; Flower assumes that all have come.
+@contextmanager
+def noise_for(inner: Inner, replies: Sequence[Reply]) -> Iterator[None]:
+    """Scale the noise to the replies that are averaged; Flower assumes a full, equal sample.
 
     An accountant has booked the full sample already, and Flower then skips a short round.
     """
-    sampled = inner.setting("num_sampled_clients")
-    scaled = inner.private and not inner.accounted
-    return inner.replacing("num_sampled_clients", min(sampled, replies) if scaled else sampled)
+    settings = {}
+    if inner.private and not inner.accounted:
+        settings["num_sampled_clients"] = min(inner.setting("num_sampled_clients"), len(replies))
+        settings["noise_multiplier"] = inner.setting("noise_multiplier") * extra_noise(
+            inner, replies
+        )
+    if is_adaptive(inner):
+        settings["clip_norm_lr"] = 0.0  # See adapt_clipping_norm.
+    with ExitStack() as stack:
+        for name, value in settings.items():
+            stack.enter_context(inner.replacing(name, value))
+        yield
+
+
+def extra_noise(inner: Inner, replies: Sequence[Reply]) -> float:
+    """Return how many times more the heaviest client counts than Flower's noise allows for."""
+    if inner.accounted or (inner.has("DPFedAvgFixed") and not secure_workflow()):
+        return 1.0  # They see to equal weights.
+    weights = [reply.weight for reply in usable(replies)] + _stand_in_weights(replies, inner)
+    assumed = min(inner.setting("num_sampled_clients"), len(replies))
+    return max(1.0, assumed * max(weights) / (math.fsum(weights) or 1.0))
+
+
+def averages(inner: Inner) -> bool:
+    """Say whether no strategy of Flower's lets one client do more than its share."""
+    return not (inner.optimises or inner.selects or inner.has("FedMedian", "FedTrimmedAvg"))
+
+
+def is_adaptive(inner: Inner) -> bool:
+    """Say whether the clipping norm follows a quantile of the updates."""
+    return inner.has(*_ADAPTIVE)
+
+
+def clipping_norm(inner: Inner) -> float:
+    """Return the norm to which updates are clipped."""
+    return inner.setting("clipping_norm") or inner.setting("clip_norm")
+
+
+def adapt_clipping_norm(
+    inner: Inner, replies: Sequence[Reply], length: Callable[[Reply], float]
+) -> None:
+    """Move the norm towards the quantile, as Andrew et al. (2021) do.
+
+    Flower counts the clipped updates where their rule counts the others, so its norm runs away
+    from the quantile. It also scales a round's noise by the next round's norm.
+    """
+    wrapper: Any = next(
+        s for s in inner.chain if isinstance(s, flower_classes(inner.api, *_ADAPTIVE))
+    )
+    if inner.has("DifferentialPrivacyServerSideAdaptiveClipping"):
+        clipped = [length(reply) > wrapper.clipping_norm for reply in usable(replies)]
+    else:
+        clipped = [bool(reply.metrics["norm_bit"]) for reply in usable(replies)]
+    # Each client adds ±1/2, and a rejected one nothing. The noise is from Flower's own source.
+    count = np.random.normal(sum(clipped) - len(clipped) / 2, wrapper.clipped_count_stddev)  # noqa: NPY002
+    excess = 0.5 + count / len(replies) - wrapper.target_clipped_quantile
+    wrapper.clipping_norm *= math.exp(wrapper.clip_norm_lr * excess)
+
+
+def noise_multiplier(inner: Inner) -> float:
+    """Return the multiplier of the one Gaussian release that a round's model amounts to."""
+    model = inner.setting("noise_multiplier")
+    count = inner.setting("clipped_count_stddev", inner.setting("clip_count_stddev"))
+    return model if count is None else model and count and math.hypot(1 / model, 0.5 / count) ** -1
+
+
+def book(inner: Inner, multiplier: float) -> bool:
+    """Add a release to Flower's accountant, if there is one. Say whether its budget allows it."""
+    if inner.accounted:
+        accountant, sampled = inner.setting("accountant"), inner.setting("num_sampled_clients")
+        event = serverapp.GaussianPrivacyEvent(
+            multiplier, sampled, accountant.config.population_size
+        )
+        if accountant.config.max_epsilon is not None and accountant.would_exceed(event):
+            return False
+        accountant.compose(event)
+    return True
+
+
+def spent(inner: Inner) -> tuple[float, float]:
+    """Return the epsilon and the delta of Flower's accountant."""
+    so_far = inner.setting("accountant").get_privacy_spent()
+    return so_far.epsilon, so_far.delta
+
+
+def is_exhaustion(error: BaseException) -> bool:
+    """Say whether Flower raised this because the privacy budget is spent."""
+    return isinstance(error, flower_classes(exception, "PrivacyBudgetExhausted"))
 
 
 def floor_variances(model: Model, statistics: Mapping[str, str]) -> Model:

@@ -62,6 +62,11 @@ def log(
             "their drift does not fall. %s",
             *(server_round, _HOW_TO_OBEY),
         )
+    logger.info("Controller, round %s: %s", server_round, in_words(after, verdict))
+
+
+def in_words(after: Memory, verdict: Verdict) -> str:
+    """Describe a controller's decision."""
     harm, decision, pace = verdict.finding.harm, after.control.decision, after.pace
     parts = []
     if harm or verdict.signal:
@@ -79,7 +84,7 @@ def log(
         f"averaging {pace.averaging:.2f}" if pace.averaging else "",
     ]
     parts += [fate, f"next: {', '.join(filter(None, levers)) or 'your own settings'}"]
-    logger.info("Controller, round %s: %s", server_round, "; ".join(parts))
+    return "; ".join(parts)
 
 
 def stop(

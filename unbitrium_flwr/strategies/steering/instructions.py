@@ -6,7 +6,7 @@ from typing import Any
 
 from unbitrium_flwr.control import DriftController
 from unbitrium_flwr.control.controller import ControlState
-from unbitrium_flwr.control.keys import APPLIED_EPOCHS, APPLIED_LR, APPLIED_MU
+from unbitrium_flwr.control.keys import APPLIED_EPOCHS, APPLIED_LR, APPLIED_MU, ConfigKeys
 from unbitrium_flwr.strategies.client_metrics import number
 from unbitrium_flwr.strategies.screening import Reply
 
@@ -22,11 +22,9 @@ class Instructions:
         self.own: dict[str, Any] = {}
         self._expected: dict[object, dict[str, float]] = {}
 
-    def changes(self, client: object, config: Mapping[str, Any], fit_api: bool) -> dict[str, float]:
-        """Return what to change in a client's config."""
-        if self._controller is None:
-            return {}
-        keys = self._controller.keys
+    def note_own(self, config: Mapping[str, Any], fit_api: bool) -> str:
+        """Note the user's own settings for a client, and return the key of mu."""
+        keys = self._controller.keys if self._controller else ConfigKeys()
         mu_key = next((key for key in keys.mu_names if key in config), keys.mu_names[fit_api])
         for name, key, kind in (
             ("lr", keys.lr, float),
@@ -35,6 +33,13 @@ class Instructions:
         ):
             if key in config:
                 self.own[name] = max(kind(config[key]), self.own.get(name, 0))
+        return mu_key
+
+    def changes(self, client: object, config: Mapping[str, Any], fit_api: bool) -> dict[str, float]:
+        """Return what to change in a client's config."""
+        if self._controller is None:
+            return {}
+        keys, mu_key = self._controller.keys, self.note_own(config, fit_api)
         changes = self._controller.changes(self._state, config, mu_key, self.clients_lr)
         echoes = {keys.lr: APPLIED_LR, keys.epochs: APPLIED_EPOCHS, mu_key: APPLIED_MU}
         self._expected[client] = {echoes[key]: v for key, v in changes.items() if key in echoes}

@@ -1,0 +1,1 @@
+"""Drift where the server may not see, or may not tell of, single updates."""
