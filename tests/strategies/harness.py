@@ -2,6 +2,7 @@
 
 import io
 import random
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -59,7 +60,7 @@ class Nodes:
 
     def __init__(self, count, answer=None):
         self.ids = [random.getrandbits(62) for _ in range(count)]
-        self.answer = answer
+        self.answer, self._replies = answer, {}
 
     def get_node_ids(self):
         return self.ids
@@ -72,6 +73,16 @@ class Nodes:
 
     def send_and_receive(self, messages, timeout=None):
         return [MessageApi().reply(m, self.answer(m, i)) for i, m in enumerate(messages)]
+
+    def push_messages(self, messages):
+        sent = {uuid.uuid4().hex: message for message in messages}
+        for message_id, message in sent.items():
+            message.metadata.__dict__["_message_id"] = message_id  # as Flower's grids do
+        self._replies |= zip(sent, self.send_and_receive(sent.values()), strict=True)
+        return list(sent)
+
+    def pull_messages(self, message_ids):
+        return [self._replies.pop(message_id) for message_id in message_ids]
 
 
 class MessageApi:

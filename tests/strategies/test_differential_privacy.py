@@ -132,7 +132,7 @@ def test_the_noise_covers_the_heaviest_client_where_flowers_does_not(api, warnin
 
 @pytest.mark.parametrize("side", ["Server", "Client"])
 @pytest.mark.parametrize("first", [0.1, 10.0])
-def test_adaptive_clipping_finds_the_median_where_flowers_runs_from_it(api, side, first):
+def test_adaptive_clipping_finds_the_median_whichever_way_flowers_goes(api, side, first):
     def final_norm(wrap):
         wrapper = getattr(api.flower, f"DifferentialPrivacy{side}SideAdaptiveClipping")
         strategy = wrap(wrapper(api.make(), 0.0, 4, initial_clipping_norm=first, clip_norm_lr=1.0))
@@ -145,7 +145,17 @@ def test_adaptive_clipping_finds_the_median_where_flowers_runs_from_it(api, side
         return strategy.clipping_norm
 
     assert 0.8 <= final_norm(api.wrap) <= 1.2
-    assert final_norm(lambda stock: stock) == pytest.approx(first * np.exp(4 if first > 1 else -4))
+    ran_away = pytest.approx(first * np.exp(4 if first > 1 else -4))  # in older releases
+    assert final_norm(lambda stock: stock) in (pytest.approx(final_norm(api.wrap)), ran_away)
+
+
+def test_adaptive_clipping_noises_a_round_by_the_norm_that_clipped_it(api):
+    wrapper = api.flower.DifferentialPrivacyServerSideAdaptiveClipping
+    options = {"initial_clipping_norm": 0.5, "clip_norm_lr": 4.0, "clipped_count_stddev": 0.01}
+    strategy = api.wrap(wrapper(api.make(), 0.002, 4, **options))
+    step = api.run(strategy, ZEROS, [AT_THE_CLIP] * 4)[0]["w"]
+    assert step.std() == pytest.approx(0.002 * 0.5 / 4, rel=0.04)
+    assert strategy.clipping_norm == pytest.approx(0.5 * np.exp(2), rel=0.1)
 
 
 def test_flowers_mod_sets_its_bit_for_an_update_that_it_clips():

@@ -1,6 +1,7 @@
 """A run that is cut off, and started again with the same folder, ends as an unbroken one."""
 
 import errno
+import inspect
 import itertools
 import json
 import random
@@ -210,3 +211,23 @@ def test_a_run_resumes_with_the_defaults_that_it_began_with(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     go(FIT, tmp_path, rounds=2)
     assert ["drift-max" in row for row in store_of(tmp_path).rounds()] == [False, False, True]
+
+
+@pytest.mark.skipif(
+    "should_stop" not in inspect.signature(MESSAGE.flower.Strategy.start).parameters,
+    reason="this Flower has no should_stop",
+)
+def test_should_stop_ends_a_run_but_never_before_the_stored_rounds_do(tmp_path):
+    def attempt(last):
+        asked, strategy = [], MESSAGE.wrap(MESSAGE.make(), out=tmp_path)
+        result = strategy.start(
+            Grid(list(map(message_app, descents()))),
+            ArrayRecord(START),
+            9,
+            should_stop=lambda number, _: asked.append(number) or number >= last,
+        )
+        return result.arrays["0"].numpy().tolist(), asked, stored(tmp_path)
+
+    model, asked, (rows, _, status) = first = attempt(3)
+    assert (asked, len(rows), status) == ([1, 2, 3], 3, "finished") and model != START[0].tolist()
+    assert attempt(3) == attempt(1) == first

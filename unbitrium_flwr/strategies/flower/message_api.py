@@ -23,10 +23,11 @@ from unbitrium_flwr.strategies.wrapper import Wrapper
 _STEPS = ("configure_train", "aggregate_train", "aggregate_evaluate")
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
+_Ask = Callable[[int, Result], bool]
 
 
 class _Stopped(Exception):
-    """Leaves `Strategy.start`, which has no other way out."""
+    """Leaves a `start` loop: older Flower's and a subclass's own have no `should_stop`."""
 
 
 class DriftStrategy(Wrapper, Strategy):
@@ -201,6 +202,10 @@ class DriftStrategy(Wrapper, Strategy):
             self._so_far.evaluate_metrics_serverapp[server_round] = metrics
         return metrics
 
+    def _should_stop(self, ask: _Ask, server_round: int, result: Result) -> bool:
+        """Ask after stored rounds too, for a predicate that counts, but stop at the last only."""
+        return ask(server_round, result) and not self._journal.is_stored(server_round + 1, TRAINING)
+
     def _evaluation(
         self, server_round: int, stage: str, evaluate: Callable[[], MetricRecord | None]
     ) -> MetricRecord | None:
@@ -248,6 +253,8 @@ class DriftStrategy(Wrapper, Strategy):
                     self._evaluate_on_server, arguments["evaluate_fn"]
                 )
                 journal.last_stage = ON_SERVER
+            if arguments.get("should_stop"):
+                arguments["should_stop"] = partial(self._should_stop, arguments["should_stop"])
             journal.planned = arguments.get("num_rounds", journal.planned)
         journal.open(records.to_tensors(initial_arrays))
         self._so_far = Result()

@@ -125,8 +125,9 @@ def adapt_clipping_norm(
 ) -> None:
     """Move the norm towards the quantile, as Andrew et al. (2021) do.
 
-    Flower counts the clipped updates where their rule counts the others, so its norm runs away
-    from the quantile. It also scales a round's noise by the next round's norm.
+    This stands in for Flower's own step in every release. Older ones move the norm away from the
+    quantile, and scale a round's noise by the next round's norm; all would count a rejected reply
+    as an update that fits.
     """
     wrapper: Any = next(
         s for s in inner.chain if isinstance(s, flower_classes(inner.api, *_ADAPTIVE))
