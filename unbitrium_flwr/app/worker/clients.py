@@ -11,8 +11,8 @@ from flwr.clientapp import ClientApp
 
 from unbitrium_flwr.app.job import Stream, random_stream
 from unbitrium_flwr.app.transport.bundles import nest, unnest
-from unbitrium_flwr.app.worker import fit_api
 from unbitrium_flwr.app.worker.workplace import Workplace
+from unbitrium_flwr.strategies.flower import numpy_clients
 from unbitrium_flwr.strategies.flower.records import records_of, view_array
 from unbitrium_flwr.training.local import loop
 from unbitrium_flwr.training.local.augmentation import build_augmentations
@@ -63,7 +63,7 @@ def train_client(place: Workplace, letter: Letter) -> RecordDict:
     if (key := letter.key_of(ArrayRecord, "arrays")) is None:
         raise ValueError("the strategy's message holds no arrays")
     arrays = cast(ArrayRecord, letter.content[key])
-    model = place.model.load(arrays, training=True)
+    model = place.load(arrays, training=True)
     asked = LocalSettings.read(letter.config, lr=settings.lr, epochs=settings.local_epochs)
     done = dataclasses.replace(asked, epochs=min(asked.epochs, letter.most_epochs or asked.epochs))
 
@@ -120,10 +120,10 @@ def run_client_app(
         run_config={key: value for key, value in scalars if isinstance(value, int | float | str)},
     )
     message, arrays = copy.copy(carrier), letter.key_of(ArrayRecord, "arrays") or "arrays"
-    numpy_client = fit_api.is_spoken_by(app)
+    numpy_client = numpy_clients.is_behind(app)
     message.content = letter.content
     if numpy_client:
-        message.content = fit_api.request(letter.content.array_records[arrays], letter.config)
+        message.content = numpy_clients.request(letter.content.array_records[arrays], letter.config)
     token = current_examples.set(place.examples(letter.rows))
     try:
         with seeded(random_stream(settings.seed, Stream.BATCHES, letter.round, letter.client)):
@@ -134,7 +134,7 @@ def run_client_app(
         raise RuntimeError(f"{settings.client} replied with an error: {reply.error.reason}")
     content = reply.content
     if numpy_client:
-        model, metrics = fit_api.reply(content, list(letter.content.array_records[arrays]))
+        model, metrics = numpy_clients.reply(content, list(letter.content.array_records[arrays]))
         content = RecordDict({arrays: model, "metrics": metrics})
     if not content.array_records:
         raise ValueError(f"{settings.client} replied without an ArrayRecord")

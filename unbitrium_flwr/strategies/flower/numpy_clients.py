@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 from unbitrium_flwr.strategies.flower.records import to_record
 
 
-def is_spoken_by(app: ClientApp) -> bool:
+def is_behind(app: ClientApp) -> bool:
     """Say whether the app was made with a `client_fn`."""
     return app._call is not None
 
