@@ -78,6 +78,46 @@ def test_only_what_trains_travels_and_the_stored_model_is_enough(tmp_path):
     assert series(store, "loss")[-1] == pytest.approx(loss.item(), rel=1e-5)
 
 
+def normed(shape, classes):
+    pretrained = nn.Sequential(nn.BatchNorm1d(64), nn.Linear(64, 8)).eval()
+    return nn.Sequential(nn.Flatten(), pretrained, nn.BatchNorm1d(8).eval(), nn.Linear(8, classes))
+
+
+def test_a_norm_that_alone_is_in_eval_mode_keeps_its_statistics_and_trains(tmp_path):
+    stored = load_file(run_app(tmp_path, model=own("normed"), **TINY).model_file)
+    assert not stored["2.running_mean"].any() and stored["2.bias"].all()
+    assert stored["1.0.running_mean"].any()
+
+
+ANNOTATED = """
+from typing import TYPE_CHECKING
+from torch import nn
+from unbitrium_flwr.algorithms import ClientRule
+if TYPE_CHECKING:
+    from torch import Tensor
+
+class Rule(ClientRule):
+    def __init__(self, scale: Tensor | float = 1.0):
+        pass
+
+class Net(nn.Embedding):
+    def __init__(self, shape, classes):
+        super().__init__(4, classes)
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return super().forward(ids)[:, 0]
+
+def rows(labels: Tensor, outputs: Tensor):
+    return len(outputs)
+"""
+
+
+def test_annotations_may_name_what_only_a_type_checker_imports(tmp_path):
+    (tmp_path / "annotated.py").write_text(ANNOTATED)
+    parts = {"client": "annotated:Rule", "model": "annotated:Net", "metrics": "annotated:rows"}
+    config = TINY | parts | {"dataset": own("masked_words"), "code_dir": str(tmp_path)}
+    assert series(run_app(tmp_path / "out", **config), "rows") == [100] * 3
+
+
 def words(data_dir):
     ids = np.random.default_rng(0).integers(4, size=(400, 3), dtype=np.uint16)
     return (ids[:300], ids[:300, 0]), (ids[300:], ids[300:, 0])

@@ -1,3 +1,4 @@
+import importlib
 import random
 import threading
 from collections import defaultdict, deque
@@ -178,6 +179,33 @@ def test_state_outside_the_strategy_is_noticed(place):
     state.save()
     strategy.work()
     with pytest.raises(UnsavableStateError, match=place):
+        state.save()
+
+
+@pytest.mark.parametrize("way", ["through_the_module", "through_a_function"])
+def test_state_in_another_of_the_users_modules_is_noticed(tmp_path, monkeypatch, way):
+    (tmp_path / f"{way}.py").write_text(
+        "calls = 0\ndef count():\n    global calls\n    calls += 1\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    ledger, secret = importlib.import_module(way), random.SystemRandom()
+    count = ledger.count
+
+    class Direct(FedAvg):
+        def work(self):
+            ledger.calls += 1 + secret.random()
+
+    class Indirect(FedAvg):
+        rate: float
+
+        def work(self):
+            count()
+
+    state = StrategyState(strategy := Direct() if way == "through_the_module" else Indirect())
+    assert Indirect.__annotations__ == {"rate": float}  # Computing them changes no state.
+    state.save()
+    strategy.work()
+    with pytest.raises(UnsavableStateError, match="calls"):
         state.save()
 
 

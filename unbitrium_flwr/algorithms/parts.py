@@ -1,6 +1,5 @@
 """Find an algorithm's parts, and share its options out among them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
@@ -10,7 +9,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
 
 from unbitrium_flwr.algorithms import TITLES
-from unbitrium_flwr.training.imports import import_function
+from unbitrium_flwr.training.imports import import_function, signature
 from unbitrium_flwr.training.local.rule import ClientRule
 
 # These need nothing of the server, so they go with any.
@@ -86,7 +85,7 @@ def _kind(value: Any) -> str:
 
 
 def _keywords(make: Callable[..., Any]) -> set[str] | None:
-    parameters = inspect.signature(make).parameters.values()
+    parameters = signature(make).parameters.values()
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return None
     return {p.name for p in parameters if p.kind is not p.VAR_POSITIONAL}
@@ -97,7 +96,7 @@ def _build(make: Callable[..., Any], options: Mapping[str, Any]) -> Any:
     spelled = {key.replace("-", "_"): value for key, value in options.items()}
     given = {key: value for key, value in spelled.items() if names is None or key in names}
     try:
-        inspect.signature(make).bind(**given)
+        signature(make).bind(**given)
     except TypeError as error:
         raise ValueError(f"options: {getattr(make, '__name__', make)} is {error}") from None
     return make(**given)

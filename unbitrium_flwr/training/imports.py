@@ -1,6 +1,7 @@
-"""Find a user's own code by its `module:name` path."""
+"""Find a user's own code by its `module:name` path, and see what it takes."""
 
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -15,3 +16,12 @@ def import_function(path: str, folder: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {path!r} from {folder or '.'}: {error}") from error
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature, even if an annotation names what only a type checker imports."""
+    if sys.version_info < (3, 14):
+        return inspect.signature(function)
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)

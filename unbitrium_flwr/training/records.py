@@ -9,9 +9,9 @@ from torch import Tensor
 from unbitrium_flwr.strategies.flower.records import view_array
 
 
-def to_tensors(record: ArrayRecord) -> dict[str, Tensor]:
-    """Copy a record's arrays into CPU tensors."""
-    return {name: torch.from_numpy(view_array(array).copy()) for name, array in record.items()}
+def to_tensors(record: ArrayRecord, device: torch.device | str = "cpu") -> dict[str, Tensor]:
+    """Copy a record's arrays into tensors."""
+    return {name: torch.tensor(view_array(array), device=device) for name, array in record.items()}
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:

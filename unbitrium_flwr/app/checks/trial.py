@@ -55,5 +55,5 @@ def _take_one_step(job: Job, clients: Clients) -> None:
     # The last class shows a model with too few outputs.
     labels = place.data.train_labels
     rows = np.array([0, labels.argmax() if labels.ndim == 1 else 0])
-    model = place.model.load(arrays, training=False)
+    model = place.load(arrays, training=False)
     loop.evaluate(model, place.task, place.examples(rows), _ROWS, hosted.scorer.wanted)

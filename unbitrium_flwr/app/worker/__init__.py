@@ -64,7 +64,7 @@ def evaluate_part(content: RecordDict) -> RecordDict:
         else:
             rows = view_array(content.array_records["validation"]["rows"])[rows]
             examples = Examples(data.train_inputs, data.train_labels, rows, reusable.tokens)
-        model = reusable.load(content.array_records["arrays"], training=False)
+        model = place.load(content.array_records["arrays"], training=False)
         with seeded(random_stream(place.job.settings.seed, Stream.SCORING, int(span[0]))):
             arrays = loop.evaluate(
                 model, place.task, examples, part["batch"], part["wanted"], bfloat16=place.bfloat16

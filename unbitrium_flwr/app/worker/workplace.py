@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from flwr.app import ArrayRecord
 from torch import nn
 
 from unbitrium_flwr.app.job import Job, Stream, decode_data, random_stream
@@ -15,6 +16,7 @@ from unbitrium_flwr.training.data.cache import is_shared, open_shared, share
 from unbitrium_flwr.training.local.examples import Examples, Rows, Tensors
 from unbitrium_flwr.training.models import build_model, model_builder
 from unbitrium_flwr.training.models.reusable import ReusableModel, materialize, takes_tokens
+from unbitrium_flwr.training.records import to_tensors
 from unbitrium_flwr.training.seeding import seeded
 
 _MOST_MODELS, _MOST_MODEL_BYTES = 64, 2**30
@@ -38,6 +40,8 @@ class Workplace:
         self.data = open_shared(fingerprint)
         self.bfloat16 = settings.precision == "bfloat16"
         self.task, self.algorithm = job.task(self.data), job.algorithm()
+        self._record: ArrayRecord | None = None
+        self._tensors: dict[str, torch.Tensor] = {}
 
     @classmethod
     def of(cls, job: Job) -> "Workplace":
@@ -67,6 +71,12 @@ class Workplace:
         ):
             _models.popitem(last=False)
         return _models[key]
+
+    def load(self, arrays: ArrayRecord, *, training: bool) -> nn.Module:
+        """Return the model with these arrays, which a message's clients or blocks often share."""
+        if arrays is not self._record:
+            self._record, self._tensors = arrays, to_tensors(arrays, self.device)
+        return self.model.load(self._tensors, training=training)
 
     def constants(self) -> list[str]:
         """Return the tensors that never change, but for frozen weights that any seed gives."""

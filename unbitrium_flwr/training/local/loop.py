@@ -123,8 +123,7 @@ class Client:
         return task_loss.detach()
 
     def _tensors(self, records: RecordDict, name: str) -> dict[str, Tensor]:
-        tensors = to_tensors(records.array_records[name])
-        return {key: tensor.to(self.device) for key, tensor in tensors.items()}
+        return to_tensors(records.array_records[name], self.device)
 
 
 def prepare_process() -> None:

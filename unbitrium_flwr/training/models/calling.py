@@ -1,12 +1,13 @@
 """Call a model on a tensor or on a dict of them."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from unbitrium_flwr.training.imports import signature
 
 
 def call_model(
@@ -34,7 +35,7 @@ def call_model(
 @cache
 def _takes_keywords(forward: Callable[..., Any], keys: tuple[str, ...]) -> bool:
     try:
-        inspect.signature(forward).bind(None, **dict.fromkeys(keys))
+        signature(forward).bind(None, **dict.fromkeys(keys))
     except TypeError:
         return False
     return True

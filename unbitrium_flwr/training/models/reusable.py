@@ -1,7 +1,7 @@
 """One built model that serves client after client, and never remembers the last."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unbitrium_flwr.training.models import fast_convolutions
 from unbitrium_flwr.training.models.calling import call_model
-from unbitrium_flwr.training.records import to_record, to_tensors
+from unbitrium_flwr.training.records import to_record
 
 _MODULE_KEYS = vars(nn.Module()).keys()
 _IMMUTABLE = (type(None), bool, int, float, str, tuple, Tensor)
@@ -55,8 +55,9 @@ class ReusableModel:
         self.aliases = {n: first[id(t)] for n, t in self.tensors.items() if first[id(t)] != n}
         self._frozen_norms = {
             layer: [first[id(buffer)] for buffer in layer.buffers() if id(buffer) in first]
-            for layer in module.modules()
-            if _is_frozen_norm(layer, module)
+            for parent in module.modules()
+            for layer in parent.children()
+            if _is_frozen_norm(layer, parent, module)
         }
         fixed = {name for names in self._frozen_norms.values() for name in names}
         own = {name: tensor for name, tensor in self.tensors.items() if name not in self.aliases}
@@ -78,10 +79,10 @@ class ReusableModel:
         return to_record({name: values[self.aliases.get(name, name)] for name in names})
 
     @torch.no_grad()
-    def load(self, arrays: ArrayRecord, *, training: bool) -> nn.Module:
+    def load(self, arrays: Mapping[str, Tensor], *, training: bool) -> nn.Module:
         """Return the model as it was built, but for these arrays."""
         self._rest.restore()
-        values = self._first_values | to_tensors(arrays)
+        values = {**self._first_values, **arrays}
         for name, value in values.items():
             if name not in self.tensors:
                 raise ValueError(f"the server sent the array {name!r}, which the model lacks")
@@ -102,7 +103,7 @@ class ReusableModel:
 
         def outputs(training: bool) -> Any:
             with seeded():
-                return call_model(self.load(ArrayRecord(), training=training), inputs)
+                return call_model(self.load({}, training=training), inputs)
 
         fast_convolutions.speed_up(self.module, outputs)
 
@@ -113,10 +114,12 @@ class ReusableModel:
         return to_record({name: state[name] for name in names})
 
 
-def _is_frozen_norm(layer: nn.Module, model: nn.Module) -> bool:
+def _is_frozen_norm(layer: nn.Module, parent: nn.Module, model: nn.Module) -> bool:
     """A pretrained model comes in eval mode as a whole, so that alone freezes nothing."""
     if layer.training or getattr(layer, "running_mean", None) is None:
         return False
+    if parent.training:
+        return True
     weights = list(layer.parameters())
     return not any(weight.requires_grad for weight in weights) if weights else model.training
 

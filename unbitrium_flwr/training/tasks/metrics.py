@@ -1,12 +1,11 @@
 """Further scores, built in or the user's own."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from unbitrium_flwr.training.imports import import_function
+from unbitrium_flwr.training.imports import import_function, signature
 from unbitrium_flwr.training.tasks.task import Array
 
 
@@ -69,4 +68,4 @@ class Metric:
     @property
     def takes_outputs(self) -> bool:
         """Whether the function asks for the model's raw outputs, by its argument's name."""
-        return "outputs" in inspect.signature(self.function).parameters
+        return "outputs" in signature(self.function).parameters
