@@ -65,7 +65,7 @@ def message_app(train):
     def _train(message, context):
         sent, config = message.content["arrays"], message.content["config"]
         arrays, weight = train(sent.to_numpy_ndarrays(), config)
-        metrics = MetricRecord({"num-examples": weight, "train_loss": 1.0})
+        metrics = MetricRecord({"num-examples": weight, "train_loss": float(abs(arrays[0]).max())})
         content = {"arrays": ArrayRecord(arrays), "metrics": metrics}
         return Message(RecordDict(content), reply_to=message)
 

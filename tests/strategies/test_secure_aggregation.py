@@ -83,9 +83,9 @@ def drops_out(index, stage):
 @pytest.mark.parametrize(
     ("relative", "size", "stage"),
     [
-        (1e-4, 10, "setup"),
+        (1e-4, 10, None),
         (1e-4, 300_000, "collect_masked_vectors"),
-        (1e-2, 300, "always"),
+        (1e-2, 300, "collect_masked_vectors"),
         (0.5, 300, "unmask"),
         (10, 300, None),
     ],
@@ -100,6 +100,33 @@ def test_the_figures_are_those_without_masking(relative, size, stage):
     assert_reports(metrics, figures, 0.01 if size > 2**18 else 1e-3)
     assert metrics["drift-clients"] == len(clients) and not any("max" in key for key in metrics)
     assert_close(result, average)
+
+
+@pytest.mark.parametrize("stage", ["setup", "always"])
+def test_a_round_that_secagg_gives_up_is_told_and_changes_nothing(stage):
+    start = model()
+    result, rounds, _ = secure(start, moved(start, 0.3), before=drops_out(2, stage))
+    assert rounds == [{"drift-clients": 0}]
+    assert_close(result, start, 0)
+
+
+def test_a_client_that_cannot_say_whether_it_has_the_mod_counts_as_one_without():
+    def deaf(index, message):
+        if index == 0 and message.metadata.message_type == "get_properties":
+            raise ValueError("no such function is registered")
+
+    start = model()
+    clients = moved(start, 0.3)
+    result, (metrics,), _ = secure(start, clients, [STOCK] + [WITH_MOD] * 5, before=deaf)
+    assert_close(result, expected(start, clients)[0])
+    assert metrics["drift-clients"] == 6 and "drift-mean" not in metrics
+
+
+@pytest.mark.parametrize("mods", [STOCK, WITH_MOD])
+def test_a_scalar_is_averaged_like_any_other_array(mods):
+    start = [*model(), np.array(0.7, "f4")]
+    clients = moved(start, 0.3)
+    assert_close(secure(start, clients, mods)[0], expected(start, clients)[0])
 
 
 def test_the_model_is_stock_secaggs_also_where_that_clips_and_the_log_says_so(warnings):
@@ -172,10 +199,11 @@ def test_one_reply_is_still_known_to_be_an_aggregate():
 
     start = model()
     clients = moved(start, 0.3, (500,) * 3)
-    wrapped = lambda inner: LosesAllButOne(
-        inner, min_clients=1, on_round=lambda _, m: told.update(m)
-    )
     told = {}
+
+    def wrapped(inner):
+        return LosesAllButOne(inner, min_clients=1, on_round=lambda _, m: told.update(m))
+
     secure(start, clients, STOCK, wrap=False, inner=wrapped)
     assert told["drift-clients"] == 1 and "aggregate-step" in told and "drift-mean" not in told
 
@@ -194,7 +222,7 @@ def test_a_diverged_client_costs_the_others_nothing():
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_without_the_mod_a_sum_that_nan_has_ruined_is_not_used(count):
     start = model()
-    clients = moved(start, 0.3, (500,) * 4)
+    clients = moved(start, 0.03, (500,) * 4)
 
     def trainer(index):
         rounds = iter([1, np.nan if index < count else 1])
@@ -220,7 +248,7 @@ def test_counters_stay_whole_and_a_part_of_the_model_may_come_back():
 
 
 def test_a_controller_rescues_a_run_that_stock_secagg_ruins():
-    start, trainers = [np.full(6, 3.0)], descents(3, lr=4.0, steps=50)
+    start, trainers = [np.full(6, 1.4)], descents(3, lr=4.0, steps=50)
     assert np.abs(secure(start, trainers, STOCK, wrap=False)[0][0] - 1).max() > 5
     seen = []
     policy = DriftController().policy

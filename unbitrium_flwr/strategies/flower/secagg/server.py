@@ -70,8 +70,7 @@ class SecureRounds:
         with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
             answers = pool.map(partial(_has_mod, timeout=workflow.timeout, group=group), new)
             known |= {p.cid: has for p, has in zip(new, answers, strict=True) if has is not None}
-        # Whoever gave no answer is about to drop out.
-        return all(known.get(proxy.cid, True) for proxy in proxies)
+        return all(known.get(proxy.cid) for proxy in proxies)
 
     def unmask(self, results: fit_inbox.Results) -> tuple[fit_inbox.Results, Masked | None]:
         """Return the results with only the model in them, and the rest; None if they are single."""
@@ -96,6 +95,11 @@ class SecureRounds:
         total = sum(map(channel.ratio, masked.weights))
         if not total:
             return list(start.tensors.values())
+        offset = (len(masked.weights) - 1) * channel.clipping_range
+        for index, (new, old) in enumerate(zip(arrays, olds, strict=True)):
+            if new.ndim == 0 and old is not None and old.ndim == 0:
+                arrays[index] = _scalar(float(new), float(old), offset, total)
+                tensors[index] = npy.encode(arrays[index])
         terms = masked.sums.terms if masked.sums else {"diverged": 0, "clients": 1}
         # A NaN is quantised to -2^31. One of them leaves the range; two cancel, at its lower end.
         limit = len(masked.weights) * channel.clipping_range / total
@@ -117,6 +121,15 @@ class SecureRounds:
                     new = np.asarray(np.rint(new)).astype(old.dtype)
                 tensors[index] = tensors[index] if new is arrays[index] else npy.encode(new)
         return tensors
+
+
+def _scalar(value: float, old: float, offset: float, total: float) -> np.ndarray:
+    """Return the average of an array without dimensions.
+
+    Flower 1.47 takes its offset out and divides by the weights in place, which misses a scalar.
+    That leaves it far from its old value, whereas a release that mends this will not.
+    """
+    return np.array(min(value, (value - offset) / total, key=lambda v: abs(v - old)))
 
 
 def _has_mod(proxy: ClientProxy, timeout: float | None, group: int) -> bool | None:
