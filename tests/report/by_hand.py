@@ -6,7 +6,7 @@ from flwr.app import ArrayRecord
 from unbitrium_flwr.report.finding import state_finding
 from unbitrium_flwr.report.runs import read_results
 from unbitrium_flwr.report.summary import summarize
-from unbitrium_flwr.report.tables import summary_lines
+from unbitrium_flwr.report.tables.study import summary_lines
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 
 INPUTS = {

@@ -109,3 +109,20 @@ def test_a_manifest_cannot_point_outside_its_folder(tmp_path):
     path.write_text(json.dumps(content))
     with pytest.raises(ValueError, match="not the name of a run's folder"):
         said(tmp_path)
+
+
+def test_a_longer_run_or_other_data_do_not_pass_for_a_fair_comparison(tmp_path):
+    short = study(tmp_path / "short", {"FedAvg": [[0.1, 0.5]]})
+    other = {"fingerprints": {"data": "easier", "partition": "p"}}
+    long = study(tmp_path / "long", {"FedAvg": ending_at(0.9)}, inputs=other)
+    assert (
+        "Not all arms ran as short did: long had 2 rounds against 1 and long had other data."
+        in said(short, long)[0]
+    )
+
+
+def test_rounding_never_puts_the_target_beyond_the_baseline(tmp_path):
+    regression = {"score": "rmse", "higher-is-better": False, "constant-score": 1020}
+    _, lines = said(study(tmp_path, {"Old": [[1100, 1003]]}, inputs=regression))
+    assert lines["Old"]["target-rmse"] == pytest.approx(1020 - 0.95 * 17)
+    assert lines["Old"]["rounds-to-target"] == 1

@@ -5,7 +5,7 @@ import pytest
 from tests.in_process import run_study_here
 from tests.study.tiny import TINY, all_results, snapshot
 from unbitrium_flwr.cli import main
-from unbitrium_flwr.results.files import json_checksum, read_json, write_json
+from unbitrium_flwr.results.files import read_json, write_json
 from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.results.tuning import due_runs
 from unbitrium_flwr.study.merge import merge_folders
@@ -69,7 +69,7 @@ def test_one_run_may_differ_only_between_different_machines(tmp_path):
     outcome = read_json(store.outcome_file)
     store.rewind(1)
     store.commit(last | {"loss": last["loss"] + 1e-7})
-    outcome["crc32"]["rounds"] = json_checksum(store.rounds())
+    outcome["crc32"] |= store.checksums(outcome)
     write_json(store.outcome_file, outcome)
     with pytest.raises(ValueError, match="has other results"):
         merge_folders([a, b], tmp_path / "merged")
@@ -77,3 +77,13 @@ def test_one_run_may_differ_only_between_different_machines(tmp_path):
     assert f"Those of {a} are kept" in merge_folders([a, b], tmp_path / "merged")[0]
     with pytest.raises(ValueError, match="not empty"):
         merge_folders([a, b], tmp_path / "merged")
+
+
+def test_a_longer_half_of_a_grid_does_not_win_by_its_length(tmp_path):
+    for lr, rounds in ((0.1, 1), (1, 2)):
+        own = {"validation": 0.3, "tune": {"lr": [lr]}, "num-server-rounds": rounds}
+        run_study_here(TINY | own, tmp_path / str(lr))
+    merged = tmp_path / "merged"
+    merge_folders([tmp_path / "0.1", tmp_path / "1"], merged)
+    (due,) = due_runs(Manifest.read(merged), merged)
+    assert (due.tuned, due.rounds) == ({"lr": 0.1}, 2)

@@ -13,6 +13,7 @@ from tests.in_process import run_study_here, serve
 from tests.study.tiny import snapshot
 from unbitrium_flwr.results.manifest import Manifest
 from unbitrium_flwr.study import load_rounds, write_report
+from unbitrium_flwr.study.merge import merge_folders
 
 HERE = Path(__file__).parent
 
@@ -80,3 +81,13 @@ def test_an_edit_or_a_named_setting_is_still_a_change(tmp_path, released):
     with pytest.raises(ValueError, match="model's file changed"):
         run_study_here(released, out)
     assert json.loads((out / "manifest.json").read_text())["version"] == 1
+
+
+def test_code_of_format_1_is_merged_only_once_it_can_be_compared(tmp_path, released):
+    old, new = tmp_path / "folder", shutil.copytree(tmp_path / "folder", tmp_path / "new")
+    run_study_here(released, new)
+    with pytest.raises(ValueError, match="folder is from an earlier release, so its released_"):
+        merge_folders([new, old], tmp_path / "merged")
+    run_study_here(released, old)
+    assert merge_folders([new, old], tmp_path / "merged") == []
+    assert load_rounds(tmp_path / "merged").equals(load_rounds(new))

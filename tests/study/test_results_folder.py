@@ -97,7 +97,7 @@ def edited(content):
         *(("rounds.jsonl", harm) for harm in (None, cut, edited, lambda content: content * 2)),
         *(("model.safetensors", harm) for harm in (None, flipped)),
         *((name, cut) for name in ("outcome.json", "inputs.json", "clients.safetensors")),
-        ("inputs.json", None),
+        *((name, None) for name in ("inputs.json", "clients.safetensors")),
     ],
 )
 def test_a_damaged_run_is_named_set_aside_and_made_again(made, out, file, harm):

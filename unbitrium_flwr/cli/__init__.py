@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="unbitrium-flwr", description="Client drift studies and partitions for Flower."
     )
+    parser.suggest_on_error = True
     version = f"%(prog)s {unbitrium_flwr.__version__}"
     parser.add_argument("--version", action="version", version=version)
     subparsers = parser.add_subparsers(dest="command", required=True)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from unbitrium_flwr.metrics import Severity
-from unbitrium_flwr.report.runs import Results, StoredArm
+from unbitrium_flwr.report.deployment import named_runs, state_of
+from unbitrium_flwr.report.runs import Results
 from unbitrium_flwr.report.statistics import MOST_SEEDS, Difference
 from unbitrium_flwr.report.summary import ArmSummary
 from unbitrium_flwr.report.wording import counted, gap, in_text, in_words, listed, spelled
@@ -17,10 +17,12 @@ def state_finding(results: Results, summaries: list[ArmSummary]) -> list[str]:
     """Return the finding. Its first sentence is the headline."""
     left_out, lost_models = _damage(results)
     if not results.is_study:
-        return [*left_out, *map(_state_of, results.arms), *lost_models]
+        states = [state_of(name, run) for name, run in named_runs(results).items()]
+        return [*left_out, *states, *lost_models]
     return [
         *left_out,
         *(list(_comparison(results.manifest.baseline, summaries)) or _scores(summaries)),
+        *_unlike(results.manifest.baseline, summaries),
         *_references(results.manifest.baseline, summaries),
         *_failures(summaries),
         *_edges(summaries),
@@ -53,7 +55,7 @@ def _size(summary: ArmSummary, difference: Difference) -> str:
 
 
 def _standing(summary: ArmSummary, difference: Difference, baseline: str) -> str:
-    if not difference.mean:
+    if math.isclose(difference.mean, 0, abs_tol=1e-12 * abs(summary.final)):
         return f"{summary.arm.label} is level with {baseline}"
     side = "ahead of" if summary.score.sign * difference.mean > 0 else "behind"
     return f"{summary.arm.label} is {side} {baseline} by {_size(summary, difference)}"
@@ -83,6 +85,23 @@ def _comparison(baseline: str, summaries: list[ArmSummary]) -> Iterator[str]:
     if same := _having("identical", summaries):
         names = listed([s.arm.label for s, _ in same])
         yield f"{names} gave exactly the same models as {baseline}."
+
+
+def _unlike(baseline: str, summaries: list[ArmSummary]) -> Iterator[str]:
+    """Arms from other folders or with settings of their own may have had another race."""
+    baselines = {s.arm.cell_label: s for s in summaries if s.arm.name == baseline}
+    found = []
+    for summary in (s for s in summaries if s.difference):
+        ours, theirs = summary.arm, baselines[summary.arm.cell_label].arm
+        if ours.plan.rounds != theirs.plan.rounds:
+            rounds = counted(ours.plan.rounds or 0, "round")
+            found.append(f"{ours.label} had {rounds} against {theirs.plan.rounds}")
+        data = {r.plan.seed: r.inputs["fingerprints"]["data"] for r in theirs.runs if r.inputs}
+        own = {run.plan.seed: run.inputs["fingerprints"]["data"] for run in summary.runs}
+        if any(data.get(seed, own[seed]) != own[seed] for seed in own):
+            found.append(f"{ours.label} had other data")
+    if found:
+        yield f"Not all arms ran as {baseline} did: {listed(found)}."
 
 
 def _references(baseline: str, summaries: list[ArmSummary]) -> Iterator[str]:
@@ -158,24 +177,3 @@ def _damage(results: Results) -> tuple[list[str], list[str]]:
         if lost
         else [],
     )
-
-
-def _state_of(arm: StoredArm) -> str:
-    """Say where a deployment stands."""
-    run = (arm.runs or arm.trials)[0]
-    if not run.rounds:
-        return f"{arm.label} has no round to show."
-    rounds = counted(run.rounds[-1]["round"], "round")
-    if reason := run.outcome.get("reason"):
-        text = f"{arm.label} was stopped after {rounds}: {str(reason).rstrip('.')}."
-    else:
-        text = f"{arm.label} " + (
-            f"ended after {rounds}." if run.ended else f"has stored {rounds} so far."
-        )
-    if drifts := run.series("relative-drift-mean"):
-        last = max(drifts)
-        severity = Severity(
-            round(run.series("drift-severity").get(last, Severity.of(drifts[last])))
-        )
-        text += f" Mean relative drift was {drifts[last]:.3g} ({severity.label}) in round {last}."
-    return text

@@ -11,11 +11,15 @@ import pandas as pd
 from rich.console import Console
 
 from unbitrium_flwr.metrics import Severity
-from unbitrium_flwr.report import export, figures, tables
+from unbitrium_flwr.report import deployment
+from unbitrium_flwr.report.figures.gallery import MOST_OF_A_KIND, Gallery
+from unbitrium_flwr.report.figures.panels import STYLE
 from unbitrium_flwr.report.finding import state_finding
-from unbitrium_flwr.report.gallery import MOST_OF_A_KIND, Gallery
 from unbitrium_flwr.report.runs import Results, read_results
 from unbitrium_flwr.report.summary import ArmSummary, summarize
+from unbitrium_flwr.report.tables import export
+from unbitrium_flwr.report.tables import study as tables
+from unbitrium_flwr.report.tables.rows import NAMING_COLUMNS
 from unbitrium_flwr.results.files import replace_file
 from unbitrium_flwr.results.manifest import MANIFEST_FILE
 
@@ -52,14 +56,17 @@ def write_report(
 
     summaries, rounds = summarize(results), results.rounds_table()
     finding, lines = state_finding(results, summaries), tables.summary_lines(results, summaries)
-    rows = tables.main_rows(summaries, lines) if results.is_study else tables.latest_rows(results)
-    caption = summaries and tables.caption(results, summaries)
+    if results.is_study:
+        rows = tables.main_rows(summaries, lines)
+        caption = tables.caption(results, summaries) if summaries else ""
+    else:
+        rows, caption = deployment.latest_rows(results), deployment.CAPTION
     tuning = tables.tuning_lines(results)
     shown = {"finding": finding, "rows": rows, "caption": caption}
     texts = {
         "rounds.csv": export.csv_text(rounds),
         "summary.csv": lines and export.csv_text(pd.DataFrame(lines)),
-        "summary.tex": caption and export.latex_table(rows, caption),
+        "summary.tex": lines and export.latex_table(rows, caption),
         "tuning.csv": tuning and export.csv_text(pd.DataFrame(tuning)),
         PAGE: _page(results, summaries, lines, target, shown),
     }
@@ -71,7 +78,7 @@ def write_report(
 
     console = Console(quiet=quiet, markup=False, highlight=False, emoji=False)
     if rows:
-        console.print("", export.terminal_table(rows, console.width), caption or "", "", sep="\n")
+        console.print("", export.terminal_table(rows, console.width), caption, "", sep="\n")
     console.print(*finding, sep="\n")
     console.print(f"Report: {target / PAGE}", soft_wrap=True)
     return rounds
@@ -109,7 +116,7 @@ def _page(
     folder: Path,
     shown: dict[str, Any],
 ) -> str:
-    with matplotlib.rc_context(figures.STYLE):
+    with matplotlib.rc_context(STYLE):
         gallery = Gallery(folder / "figures", results)
         pictures = {
             "differences": gallery.differences(summaries),
@@ -117,6 +124,7 @@ def _page(
             "partitions": gallery.partitions(),
         }
     by_client, further = tables.score_rows(summaries, lines)
+    edges = results.band_edges
     template = files("unbitrium_flwr.report").joinpath("report.html.jinja").read_text("utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         manifest=results.manifest,
@@ -126,7 +134,8 @@ def _page(
         tuning=tables.tuning_rows(results),
         undrawn_cells=max(len(results.by_cell()) - MOST_OF_A_KIND, 0),
         stops=[r for arm in results.arms for r in arm.runs if r.outcome.get("reason")],
-        severities=list(Severity),
+        naming_columns=NAMING_COLUMNS,
+        severities=list(zip(Severity, (0, *edges), strict=True)) if edges else [],
         settings=tables.used_settings(results),
         **shown,
         **pictures,

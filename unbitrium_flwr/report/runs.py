@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from unbitrium_flwr.metrics import BAND_EDGES
 from unbitrium_flwr.results import damage
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 from unbitrium_flwr.results.scores import Score, final_value
@@ -16,15 +18,9 @@ from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.results.tuning import Choice, choose, needed_runs
 
 _FIRST_COLUMNS = ("round", "accuracy", "loss", "train-loss", "drift-mean", "drift-max", "drift-std")
-_WHOLE_NUMBERS = (
-    *("drift-severity", "drift-clients", "drift-rejected", "drift-failed", "drift-stopped"),
-    *(
-        "drift-withheld",
-        "control-discarded",
-        "control-rolled-back",
-        "local-steps",
-        "local-examples",
-    ),
+_WHOLE_NUMBERS = re.compile(
+    r"drift-(severity|clients|rejected|failed|stopped|withheld|band/.*)"
+    r"|(control|dry-run)-(discarded|rolled-back)|local-(steps|examples)"
 )
 
 
@@ -44,6 +40,15 @@ class StoredRun:
     def score(self) -> Score:
         """The score by which the run is compared."""
         return Score.of(self.inputs)
+
+    @property
+    def band_edges(self) -> tuple[float, ...]:
+        """Where the run's severities begin."""
+        return tuple(self.plan.settings.get("band-edges", BAND_EDGES))
+
+    def total(self, metric: str) -> float:
+        """Return a metric's sum over the rounds."""
+        return sum(self.series(metric).values())
 
     def series(self, metric: str) -> dict[int, float]:
         """Return a metric by round, for the rounds where it is a number."""
@@ -103,6 +108,17 @@ class Results:
         """Whether the runs have scores and seeds to compare; a deployment has neither."""
         return self.manifest.kind == "study"
 
+    @property
+    def tuned_keys(self) -> list[str]:
+        """The settings that some arm is tuned on."""
+        return list(dict.fromkeys(key for run in self.runs for key in run.plan.tuned))
+
+    @property
+    def band_edges(self) -> tuple[float, ...] | None:
+        """Where the severities begin; None if the runs disagree."""
+        edges = {run.band_edges for run in self.runs}
+        return edges.pop() if len(edges) == 1 else None
+
     def by_cell(self) -> dict[str, list[StoredArm]]:
         """Return the arms at each point of the sweep."""
         cells: dict[str, list[StoredArm]] = {}
@@ -112,8 +128,7 @@ class Results:
 
     def rounds_table(self) -> pd.DataFrame:
         """Return a row for each round of each run. Timings are left out, so it repeats exactly."""
-        tuned = list(dict.fromkeys(key for run in self.runs for key in run.plan.tuned))
-        rows = []
+        tuned, rows = self.tuned_keys, []
         for arm in self.arms:
             for chosen, run in [*((True, r) for r in arm.runs), *((False, r) for r in arm.trials)]:
                 names = {"arm": arm.name, **arm.cell, "seed": run.plan.seed}
@@ -126,7 +141,7 @@ class Results:
         usual = [key for key in _FIRST_COLUMNS if key in present or key.startswith("drift-")]
         columns = dict.fromkeys([*first, *usual, *sorted(present - {"seconds"})])
         table = pd.DataFrame(rows, columns=list(columns))
-        whole = [key for key in _WHOLE_NUMBERS if key in table and not (table[key] % 1).any()]
+        whole = [k for k in columns if _WHOLE_NUMBERS.fullmatch(k) and not (table[k] % 1).any()]
         return table.astype(dict.fromkeys(whole, "Int64"))
 
 

@@ -113,8 +113,8 @@ class ArmSummary:
         return next((r for r in scores if sign * scores[r] >= sign * self.target), math.inf)
 
     def _mean_total(self, metric: str) -> float | None:
-        series = [run.series(metric) for run in self.runs]
-        return statistics.fmean(sum(s.values()) for s in series) if any(series) else None
+        known = any(run.series(metric) for run in self.runs)
+        return statistics.fmean(run.total(metric) for run in self.runs) if known else None
 
 
 def summarize(results: Results) -> list[ArmSummary]:
@@ -160,7 +160,10 @@ def _target(summaries: list[ArmSummary], results: Results) -> float | None:
     )
     start = statistics.fmean(_best_of(score, _without_learning(run)) for run in leader.runs)
     start = start if score.sign * start < score.sign * leader.final else leader.final
-    return float(f"{start + TARGET_SHARE * (leader.final - start):.3g}")
+    exact = start + TARGET_SHARE * (leader.final - start)
+    short = float(f"{exact:.3g}")
+    # Where little was learned, three digits would move the target out of that range.
+    return short if abs(short - exact) <= 0.02 * abs(leader.final - start) else exact
 
 
 def _compared(summary: ArmSummary, baseline: ArmSummary | None, comparisons: int) -> ArmSummary:

@@ -38,10 +38,12 @@ def in_rounds(store: RunStore) -> None:
     first = min([*numbers, 1])
     if numbers != list(range(first, first + len(numbers))):
         raise ValueError("rounds.jsonl is damaged: rounds are missing or out of order")
-    if "crc32" in outcome and files.json_checksum(rounds) != outcome["crc32"]["rounds"]:
-        raise ValueError("rounds.jsonl is damaged: it differs from what the run wrote")
-    store.inputs()["fingerprints"]
-    store.clients()
+    inputs = store.inputs()
+    inputs["fingerprints"]
+    if "training-rows" in inputs:  # A deployment knows nothing of its clients.
+        files.read_tensors(store.clients_file)
+    if "crc32" in outcome:
+        _compare(store, store.checksums(outcome), outcome["crc32"])
 
 
 @_finding_of
@@ -49,10 +51,15 @@ def in_model(store: RunStore) -> None:
     """Check the final model of a run that has ended."""
     outcome = store.outcome()
     if "crc32" in outcome:
-        if files.file_checksum(store.model_file) != outcome["crc32"]["model"]:
-            raise ValueError("model.safetensors is damaged: it differs from what the run wrote")
+        _compare(store, {"model": files.file_checksum(store.model_file)}, outcome["crc32"])
     elif store.is_finished():
         files.read_tensors(store.model_file)
+
+
+def _compare(store: RunStore, found: dict[str, int], stored: dict[str, int]) -> None:
+    for stem in (stem for stem in stored if found.get(stem, stored[stem]) != stored[stem]):
+        name = min(store.folder.glob(f"{stem}.*")).name
+        raise ValueError(f"{name} is damaged: it differs from what the run wrote")
 
 
 @_finding_of

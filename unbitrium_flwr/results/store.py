@@ -105,11 +105,20 @@ class RunStore:
     def finish(self, model: ArrayRecord, outcome: Mapping[str, Any]) -> None:
         """Store the final model, and "status", "rounds" and "reason". The checkpoint stays."""
         files.write_tensors(self.model_file, {key: npy.view(a.data) for key, a in model.items()})
-        checksums = {
-            "rounds": files.json_checksum(self.rounds()),
-            "model": files.file_checksum(self.model_file),
-        }
+        checksums = self.checksums(outcome) | {"model": files.file_checksum(self.model_file)}
         files.write_json(self.outcome_file, {**outcome, "crc32": checksums})
+
+    def checksums(self, outcome: Mapping[str, Any]) -> dict[str, int]:
+        """Return the CRC-32 of each file that a report reads, by its stem."""
+        contents = {
+            self.outcome_file: {key: value for key, value in outcome.items() if key != "crc32"},
+            self.rounds_file: self.rounds(),
+            self.inputs_file: self.inputs(),
+        }
+        found = {path.stem: files.json_checksum(value) for path, value in contents.items()}
+        if self.clients_file.exists():
+            found["clients"] = files.file_checksum(self.clients_file)
+        return found
 
     def write_state(self, client: int, server_round: int, state: RecordDict) -> None:
         """Store a client's state after a round. Earlier ones stay until they are dropped."""

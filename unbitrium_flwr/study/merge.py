@@ -122,17 +122,23 @@ def _refuse_other_defaults(sources: list[_Source]) -> None:
 
 def _refuse_other_inputs(sources: list[_Source]) -> None:
     """A name in the configs must stand for the same data or code in every folder."""
-    first: dict[tuple[str, str], tuple[str, Path]] = {}
+    first: dict[tuple[str, str], tuple[str, str, Path]] = {}
     for source in sources:
         settings = RunSettings.parse_stored(source.run.settings)
-        names = {"data": data_source(settings), "partition": source.run.label}
-        for what, path in settings.import_paths().items():
-            names |= {f"code of the {what}": path, f"{what}'s file": path}
+        names = {"data": ("data", data_source(settings))}
+        for role, path in settings.import_paths().items():
+            names |= dict.fromkeys([f"code of the {role}", f"{role}'s file"], (role, path))
         for what, fingerprint in source.store.inputs()["fingerprints"].items():
-            name = names.get(what, source.run.label)
-            other, folder = first.setdefault((what, name), (fingerprint, source.folder))
+            key = names.get(what, (what, source.run.label))
+            kind, other, folder = first.setdefault(key, (what, fingerprint, source.folder))
+            if kind != what:
+                older = source.folder if what.endswith("'s file") else folder
+                raise ValueError(
+                    f"{older} is from an earlier release, so its {key[1]} cannot be compared with "
+                    "the others'. Run its study's command once, and merge again"
+                )
             if other != fingerprint:
-                raise ValueError(f"{folder} and {source.folder} differ in the {what} ({name})")
+                raise ValueError(f"{folder} and {source.folder} differ in the {what} ({key[1]})")
 
 
 def _completeness(source: _Source) -> tuple[int, bool]:
@@ -171,7 +177,8 @@ def _planned(sources: list[_Source]) -> Iterator[PlannedRun]:
         for run in runs:
             grid[json.dumps(run.tuned, sort_keys=True)].append(run)
         for same in grid.values():
-            rounds = max(run.rounds or 0 for run in same)
+            rivals = same if ROUNDS_KEY in same[0].tuned else runs
+            rounds = max(run.rounds or 0 for run in rivals)
             for seed in dict.fromkeys(run.seed for run in runs):
                 yield replace(
                     same[0], settings=same[0].settings | {"seed": seed, ROUNDS_KEY: rounds}

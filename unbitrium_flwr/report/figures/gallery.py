@@ -8,15 +8,16 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from unbitrium_flwr.partitioning.plot import plot_clusters
-from unbitrium_flwr.report import figures
+from unbitrium_flwr.report.deployment import metrics_to_draw
+from unbitrium_flwr.report.figures import panels
 from unbitrium_flwr.report.runs import Results, StoredArm, StoredRun
 from unbitrium_flwr.report.summary import ArmSummary
-from unbitrium_flwr.report.tables import own_metrics
 from unbitrium_flwr.report.wording import in_words
 
 MOST_OF_A_KIND = 48
 _OUR_FILES = re.compile(
-    r"(differences|(score|drift|controller|replies|metric|clients|rounds)(-\d+)+)\.(svg|pdf)"
+    r"(differences|(score|drift|controller|dry-run|replies|layers|bands|metric|clients|rounds)"
+    r"(-\d+)+)\.(svg|pdf)"
 )
 
 
@@ -34,7 +35,7 @@ class Gallery:
     def __init__(self, folder: Path, results: Results) -> None:
         self._folder, self._results = folder, results
         names = [arm.name for arm in results.arms]
-        self._colours = figures.arm_colours(names, results.manifest.baseline)
+        self._colours = panels.arm_colours(names, results.manifest.baseline)
         folder.mkdir(exist_ok=True)
         for path in folder.iterdir():
             if _OUR_FILES.fullmatch(path.name):
@@ -45,7 +46,7 @@ class Gallery:
         if not any(summary.difference for summary in summaries):
             return None
         baseline = self._results.manifest.baseline
-        figure = figures.differences(summaries, baseline, self._colours)
+        figure = panels.differences(summaries, baseline, self._colours)
         return self._saved("differences", f"Paired differences from {baseline}", figure)
 
     def curves(self) -> dict[str, list[Picture]]:
@@ -64,15 +65,22 @@ class Gallery:
     def _panels(self, arms: list[StoredArm]) -> dict[str, Figure | None]:
         colours, runs = self._colours, [run for arm in arms for run in arm.runs if run.rounds]
         ours = {
-            "drift": figures.drift(arms, colours),
-            "controller": figures.decisions(arms, colours),
+            "drift": panels.drift(arms, colours, self._results.band_edges),
+            "controller": panels.decisions(arms, colours),
         }
         if self._results.is_study:
             name = runs[0].score.name
-            return {"score": figures.score(arms, colours, name, f"Test {in_words(name)}"), **ours}
-        keys = enumerate(own_metrics(runs)[:MOST_OF_A_KIND], 1)
-        theirs = {f"metric-{number}": figures.metric(arms, colours, key) for number, key in keys}
-        return {**ours, "replies": figures.replies(arms, colours), **theirs}
+            return {"score": panels.score(arms, colours, name, f"Test {in_words(name)}"), **ours}
+        keys = enumerate(metrics_to_draw(runs)[:MOST_OF_A_KIND], 1)
+        theirs = {f"metric-{number}": panels.metric(arms, colours, key) for number, key in keys}
+        return {
+            **ours,
+            "dry-run": panels.decisions(arms, colours, dry=True),
+            "replies": panels.replies(arms, colours),
+            "layers": panels.layers(arms, colours),
+            **{f"bands-{number}": panels.bands(arm) for number, arm in enumerate(arms, 1)},
+            **theirs,
+        }
 
     def partitions(self) -> list[Picture]:
         """Draw the clients' labels under each of the first seed's partitions."""
@@ -101,7 +109,7 @@ class Gallery:
         return pictures
 
     def _saved(self, name: str, title: str, figure: Figure) -> Picture:
-        svg = figures.render(figure, "svg")
+        svg = panels.render(figure, "svg")
         (self._folder / f"{name}.svg").write_bytes(svg)
-        (self._folder / f"{name}.pdf").write_bytes(figures.render(figure, "pdf"))
+        (self._folder / f"{name}.pdf").write_bytes(panels.render(figure, "pdf"))
         return Picture(title, "data:image/svg+xml;base64," + base64.b64encode(svg).decode())

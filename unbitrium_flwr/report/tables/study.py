@@ -1,12 +1,13 @@
-"""The report's tables, as rows of text by column title."""
+"""A study's tables."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from unbitrium_flwr.report.runs import Results, StoredRun, as_cells, tuned_values
+from unbitrium_flwr.report.runs import Results, as_cells, tuned_values
 from unbitrium_flwr.report.statistics import CONFIDENCE
 from unbitrium_flwr.report.summary import TARGET_SHARE, ArmSummary
+from unbitrium_flwr.report.tables.rows import Rows, aligned
 from unbitrium_flwr.report.wording import (
     counted,
     heading,
@@ -17,24 +18,13 @@ from unbitrium_flwr.report.wording import (
     spelled,
 )
 
-Rows = list[dict[str, str]]
 EDGE_MARK = "†"
-_COUNTS = {
-    "Rejected replies": "drift-rejected",
-    "Failed clients": "drift-failed",
-    "Discarded rounds": "control-discarded",
-}
-# These have a column or a figure of their own.
-_SHOWN_APART = re.compile(
-    r"round|seconds|control-.*|drift-(severity|clients|rejected|failed|stopped|withheld)"
-    r"|(relative-|normalized-)?drift-(mean|max|std|layer/.*)"
-)
 
 
 def summary_lines(results: Results, summaries: Sequence[ArmSummary]) -> list[dict[str, Any]]:
     """Return the lines of `summary.csv`."""
-    tuned = list(dict.fromkeys(key for run in results.runs for key in run.plan.tuned))
-    return [summary.row(tuned, len(results.manifest.tuning_seeds)) for summary in summaries]
+    tuned, seeds = results.tuned_keys, len(results.manifest.tuning_seeds)
+    return [summary.row(tuned, seeds) for summary in summaries]
 
 
 def main_rows(summaries: Sequence[ArmSummary], lines: Sequence[Mapping[str, Any]]) -> Rows:
@@ -69,7 +59,7 @@ def main_rows(summaries: Sequence[ArmSummary], lines: Sequence[Mapping[str, Any]
                 "Drift": drift,
             }
         )
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def _names(summary: ArmSummary, *, with_flags: bool = False) -> dict[str, str]:
@@ -110,12 +100,12 @@ def score_rows(
             | dict(cells.values())
             | {"Local steps": "" if steps is None else f"{steps:,.0f}"}
         )
-    return _aligned(by_client) if any(len(row) > 2 for row in by_client) else [], _aligned(further)
+    return aligned(by_client) if any(len(row) > 2 for row in by_client) else [], aligned(further)
 
 
 def tuning_lines(results: Results) -> list[dict[str, Any]]:
     """Return the lines of `tuning.csv`: each candidate, with its validation score."""
-    tuned = list(dict.fromkeys(key for run in results.runs for key in run.plan.tuned))
+    tuned = results.tuned_keys
     score = next((run.score for run in results.runs if run.inputs), None)
     return [
         {
@@ -146,29 +136,7 @@ def tuning_rows(results: Results) -> Rows:
         for candidate in arm.choice.candidates
         if len(arm.choice.candidates) > 1
     ]
-    return _aligned(rows)
-
-
-def own_metrics(runs: Sequence[StoredRun]) -> list[str]:
-    """Return the metrics that a deployment's app reported, and those of ours without a place."""
-    keys = dict.fromkeys(key for run in runs for row in run.rounds for key in row)
-    return [k for k in keys if not _SHOWN_APART.fullmatch(k) and any(r.series(k) for r in runs)]
-
-
-def latest_rows(results: Results) -> Rows:
-    """Return each run's totals, and the latest value of each of its metrics."""
-    rows = []
-    for arm in results.arms:
-        for run in (run for run in arm.runs if run.rounds):
-            name = arm.label + f", seed {run.plan.seed}" * (len(arm.runs) > 1)
-            row = {"Run": name, "Rounds": f"{run.rounds[-1]['round']:,}"}
-            for title, key in _COUNTS.items():
-                row[title] = f"{sum(counts.values()):,.0f}" if (counts := run.series(key)) else ""
-            for key in ("drift-mean", "relative-drift-mean", *own_metrics([run])):
-                if series := run.series(key):
-                    row[f"{key} "] = in_table("", series[max(series)])  # Not one of our titles.
-            rows.append(row)
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def used_settings(results: Results) -> dict[str, str]:
@@ -187,6 +155,8 @@ def caption(results: Results, summaries: Sequence[ArmSummary]) -> str:
     manifest, name = results.manifest, summaries[0].score.name
     last = manifest.last_rounds
     when = "after the last round" if last == 1 else f"averaged over the last {last} rounds"
+    if last > 1 and any(s.arm.plan.settings.get("eval-every", 1) > 1 for s in summaries):
+        when = f"averaged over those of the last {last} rounds that were scored"
     seeds = max(len(summary.runs) for summary in summaries)
     over = "on one seed" if seeds == 1 else f"mean ± standard deviation over {seeds} seeds"
     sentences = [f"Test {in_words(name)} {when}: {over}."]
@@ -212,10 +182,3 @@ def caption(results: Results, summaries: Sequence[ArmSummary]) -> str:
     elif (target := targets.pop()) is not None:
         sentences.append(f"The target is {in_text(name, target)}.")
     return " ".join([*sentences, "Rounds to target and relative drift are medians."])
-
-
-def _aligned(rows: Rows) -> Rows:
-    """Give all rows the same columns, less those that are empty throughout."""
-    titles = dict.fromkeys(title for row in rows for title in row)
-    filled = [title for title in titles if any(row.get(title) for row in rows)]
-    return [{title: row.get(title, "") for title in filled} for row in rows]

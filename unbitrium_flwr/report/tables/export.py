@@ -1,6 +1,7 @@
 """A table for a terminal, for LaTeX and for a spreadsheet. Users' names stay text in each."""
 
 import re
+import unicodedata
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from unbitrium_flwr.report.tables import Rows
+from unbitrium_flwr.report.tables.rows import NAMING_COLUMNS, Rows
 
 _LATEX = {
     "\\": r"\textbackslash{}",
@@ -22,10 +23,14 @@ _LATEX = {
     "±": r"$\pm$",
     "†": r"$^\dagger$",
     "²": r"$^2$",
-    "μ": r"$\mu$",
     "µ": r"$\mu$",
 } | {character: "\\" + character for character in "&%$#_{}"}
-_TEXT_COLUMNS = ("Sweep", "Arm", "Best values")
+# pdfLaTeX stops at a Greek letter. Unicode spells lambda without its b.
+_LATEX |= {
+    letter: "$\\{}$".format(unicodedata.name(letter).split()[-1].lower().replace("md", "mbd"))
+    for letter in map(chr, range(0x3B1, 0x3CA))
+} | {"\N{GREEK SMALL LETTER OMICRON}": "o"}
+_TEXT_COLUMNS = (*NAMING_COLUMNS, "Best values")
 
 
 def terminal_table(rows: Rows, width: int) -> Table:
@@ -47,27 +52,29 @@ def terminal_table(rows: Rows, width: int) -> Table:
 
 
 def latex_table(rows: Rows, caption: str) -> str:
-    """Return a booktabs table."""
+    """Return a booktabs table, which shrinks if it is wider than the text."""
     header, *body = (
         " & ".join(map(_escape_latex, cells)) + r" \\"
         for cells in [rows[0], *(row.values() for row in rows)]
     )
     alignment = "".join("l" if column in _TEXT_COLUMNS else "r" for column in rows[0])
     lines = [
-        r"% Needs \usepackage{booktabs}",
+        r"% Needs \usepackage{booktabs, graphicx}",
         r"\begin{table}",
         r"\centering\small",
         rf"\caption{{{_escape_latex(caption)}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
-        r"\end{tabular}",
+        r"\end{tabular}}",
         r"\end{table}",
     ]
     return "\n".join(lines) + "\n"
 
 
 def _escape_latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+    escaped = text.translate(str.maketrans(_LATEX))
+    return re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)
 
 
 def csv_text(table: pd.DataFrame) -> str:

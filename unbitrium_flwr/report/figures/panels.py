@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Sequence
 from io import BytesIO
 from typing import Any
@@ -12,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from unbitrium_flwr.metrics import BAND_EDGES, Severity
+from unbitrium_flwr.metrics import Severity
 from unbitrium_flwr.report.runs import StoredArm, StoredRun
 from unbitrium_flwr.report.statistics import CONFIDENCE
 from unbitrium_flwr.report.summary import ArmSummary
@@ -32,6 +33,7 @@ Colours = dict[str, Any]
 _COLOURS = ("#222222", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _KEY_COLOUR = "#555555"
 _BANDS = ("#f2f8f2", "#e4f1e4", "#fdf6dd", "#fde6d0", "#fad7d7")
+_STRONG_BANDS = ("#1a9850", "#a6d96a", "#fee08b", "#f46d43", "#a50026")
 _DASHES: tuple[Any, ...] = ("-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _DRIFTS = {
     "relative-drift-mean": "Mean relative drift",
@@ -41,10 +43,12 @@ _DRIFTS = {
 _EVENTS = {
     "control-discarded": ("x", "discarded round"),
     "control-rolled-back": ("<", "rollback"),
+    "dry-run-discarded": ("+", "would be discarded"),
     "drift-withheld": ("v", "model withheld"),
     "drift-stopped": ("s", "early stop"),
 }
-_NOT_LEVERS = ("control-confirmed", "control-discarded", "control-rolled-back", "control-ignored")
+_NOT_LEVERS = ("confirmed", "discarded", "rolled-back", "ignored", "agreement")
+_DECIDERS = {"control-": "Controller's settings", "dry-run-": "What the controller would set"}
 _REPLIES = {"drift-clients": "used", "drift-rejected": "rejected", "drift-failed": "failed"}
 _WIDTH = 4.6
 _LEGEND_CHARACTERS = 62
@@ -109,7 +113,9 @@ def metric(arms: Sequence[StoredArm], colours: Colours, key: str) -> Figure:
     return figure
 
 
-def drift(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
+def drift(
+    arms: Sequence[StoredArm], colours: Colours, edges: Sequence[float] | None
+) -> Figure | None:
     """Plot mean drift over the severity bands, with discarded rounds and stops."""
     runs = [(arm, run) for arm in arms for run in arm.runs]
     key = next((key for key in _DRIFTS if any(run.series(key) for _, run in runs)), None)
@@ -133,18 +139,19 @@ def drift(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
     for event, points in events.items():
         rounds, drifts, point_colours = zip(*points, strict=True)
         axes.scatter(rounds, drifts, color=point_colours, marker=_EVENTS[event][0], s=24, zorder=3)
-    if key == "relative-drift-mean":
+    if key == "relative-drift-mean" and edges:
         sound = [run for _, run in runs if run.outcome.get("status") != "stopped"]
-        _draw_bands(axes, [value for run in sound for value in run.series(key).values() if value])
+        _draw_bands(axes, edges, [d for run in sound for d in run.series(key).values() if d])
     return figure
 
 
-def decisions(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
-    """Plot what the controllers set, on each arm's first seed."""
+def decisions(arms: Sequence[StoredArm], colours: Colours, *, dry: bool = False) -> Figure | None:
+    """Plot what the controllers set, or would in a dry run, on each arm's first seed."""
+    prefix = "dry-run-" if dry else "control-"
     keys = dict.fromkeys(key for arm in arms for row in arm.runs[0].rounds for key in row)
-    levers = [key for key in keys if key.startswith("control-") and key not in _NOT_LEVERS]
-    labels = {key: in_words(key.removeprefix("control-")) for key in levers}
-    title = "Controller's settings" + ", first seed" * any(len(arm.runs) > 1 for arm in arms)
+    levers = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
+    labels = {prefix + lever: in_words(lever) for lever in levers if lever not in _NOT_LEVERS}
+    title = _DECIDERS[prefix] + ", first seed" * any(len(arm.runs) > 1 for arm in arms)
     return _steps(arms, colours, title, labels)
 
 
@@ -152,6 +159,31 @@ def replies(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
     """Plot how many replies were used, were rejected and failed."""
     if figure := _steps(arms, colours, "Replies", _REPLIES):
         figure.axes[0].yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
+    return figure
+
+
+def layers(arms: Sequence[StoredArm], colours: Colours) -> Figure | None:
+    """Plot the mean drift of the layers in which it is highest."""
+    totals: Counter[str] = Counter()
+    for row in (row for arm in arms for row in arm.runs[0].rounds):
+        totals.update({key: value for key, value in row.items() if "drift-layer/" in key})
+    labels = {key: key.partition("/")[2] for key, _ in totals.most_common(len(_DASHES))}
+    return _steps(arms, colours, "Mean drift of the layers that drift most", labels)
+
+
+def bands(arm: StoredArm) -> Figure | None:
+    """Plot how many clients were in each band, which secure aggregation tells."""
+    counts = [arm.runs[0].series(f"drift-band/{severity.label.lower()}") for severity in Severity]
+    if not (rounds := list(counts[0])):
+        return None
+    keys = [_key(s.label, color=_STRONG_BANDS[s], linewidth=7) for s in Severity]
+    title = textwrap.shorten(f"Clients by severity, {arm.name}", 50, placeholder="…")
+    figure, axes = _panel([arm], {}, title, keys)
+    sides = [side for number in rounds for side in (number - 0.5, number + 0.5)]
+    heights = np.repeat([[band.get(number, 0) for number in rounds] for band in counts], 2, axis=1)
+    axes.stackplot(sides, heights, colors=_STRONG_BANDS)
+    axes.set_xlim(sides[0], sides[-1])
+    axes.yaxis.set_major_locator(ticker.MaxNLocator(6, integer=True))
     return figure
 
 
@@ -171,14 +203,14 @@ def _steps(
 
 
 def _key(label: str, **style: Any) -> Line2D:
-    return Line2D([], [], color=_KEY_COLOUR, label=label, **style)
+    return Line2D([], [], label=label, **{"color": _KEY_COLOUR, **style})
 
 
 def _panel(
     arms: Sequence[StoredArm], colours: Colours, title: str, keys: Sequence[Line2D] = ()
 ) -> tuple[Figure, Axes]:
     """Return empty axes over the rounds, above a legend. Fixed margins draw twice as fast."""
-    handles = [Line2D([], [], color=colours[a.name], label=a.name, ls=_dash(a)) for a in arms]
+    handles = [_key(a.name, color=colours[a.name], ls=_dash(a)) for a in arms if a.name in colours]
     handles += keys
     labels = [textwrap.fill(str(handle.get_label()), 55, max_lines=2) for handle in handles]
     columns = max(1, min(3, _LEGEND_CHARACTERS // (max(map(len, labels)) + 5)))
@@ -188,11 +220,15 @@ def _panel(
     margins = {"top": 1 - 0.3 / height, "bottom": (0.6 + legend_inches) / height}
     axes = figure.subplots(gridspec_kw={"left": 0.13, "right": 0.97, **margins})
     runs = [run for arm in arms for run in arm.runs if run.rounds]
-    last_round = max(run.plan.rounds or run.rounds[-1]["round"] for run in runs)
+    last_round = max(1, *(_last_drawn_round(run) for run in runs))
     axes.set(title=title, xlabel="Round", xlim=(0, last_round * 1.02))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
     return figure, axes
+
+
+def _last_drawn_round(run: StoredRun) -> int:
+    return (run.ended and run.plan.rounds) or run.rounds[-1]["round"]
 
 
 def _dash(arm: StoredArm) -> Any:
@@ -226,15 +262,15 @@ def _plot_over_seeds(
             axes.fill_between(rounds, low, high, color=colour, alpha=0.12, linewidth=0)
 
 
-def _draw_bands(axes: Axes, sound_drifts: list[float]) -> None:
+def _draw_bands(axes: Axes, inner_edges: Sequence[float], sound_drifts: list[float]) -> None:
     """A stopped run may leave the picture, or it would flatten the others."""
-    bottom = min(0.004, min(sound_drifts, default=1) / 1.3)
-    top = min(max(2.5, axes.dataLim.y1 * 1.3), 100)
+    bottom = min(0.4 * inner_edges[0], min(sound_drifts, default=1) / 1.3)
+    top = min(max(2.5 * inner_edges[-1], axes.dataLim.y1 * 1.3), 100 * inner_edges[-1])
     axes.set_ylim(bottom, top)
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
     axes.yaxis.set_minor_locator(ticker.NullLocator())
-    edges = (bottom, *BAND_EDGES, top)
+    edges = (bottom, *inner_edges, top)
     for severity, colour in zip(Severity, _BANDS, strict=True):
         low, high = edges[severity], edges[severity + 1]
         axes.axhspan(low, high, color=colour, zorder=0, linewidth=0)

@@ -1,0 +1,1 @@
+"""Draw the report's figures, and save them."""
