@@ -1,9 +1,9 @@
-"""Time a round of one run against its kernels alone, for models in plain torch. About 6 minutes.
+"""Time a round of one run against its kernels alone, for models in plain torch. About 4 minutes.
 
 The kernels are a bare loop over batches that are ready, on all cores at once: as the model is
 written, and with this package's convolutions. CPU time holds on a busy machine too.
 
-Usage: python benchmarks/rounds.py --data-dir DIR [WORKLOAD ...]
+Usage: python benchmarks/rounds.py --data-dir DIR [--bfloat16] [--compile] [WORKLOAD ...]
 """
 
 import argparse
@@ -29,13 +29,13 @@ from unbitrium_flwr.training.models.reusable import ReusableModel
 
 CORES, BATCH, TEST_BATCH = os.cpu_count(), 32, 250
 FASHION = {"dataset": "fashion-mnist", "num-clients": 100, "lr": 0.01}
-FEW_TESTS = FASHION | {"dataset": "own_models:fashion_with_500_test_images"}
+FEW_TESTS = FASHION | {"dataset": "own_models:fashion_with_500_test_images", "num-clients": 200}
 TOKENS = {"dataset": "own_models:tokens", "num-clients": 20, "optimizer": "adamw"}
 # Settings, clients a round, rows a client, test rows, and rounds to time.
 WORKLOADS = {
     "lenet": (FASHION, 10, 600, 10_000, 20),
     "cnn": (FASHION, 10, 600, 10_000, 6),
-    "resnet18": (FEW_TESTS, CORES, 600, 500, 2),
+    "resnet18": (FEW_TESTS, CORES, 300, 500, 2),
     "lora": (TOKENS, 2 * CORES, 200, 500, 3),
 }
 
@@ -75,7 +75,7 @@ def kernels(name, fast, bfloat16=False, compiled=False):
 def typical(call):
     call()
     times, deadline = [], time.perf_counter() + 1.5
-    while len(times) < 3 or time.perf_counter() < deadline:
+    while len(times) < 2 or time.perf_counter() < deadline:
         start = np.array([time.perf_counter(), time.process_time()])
         call()
         times.append([time.perf_counter(), time.process_time()] - start)
@@ -89,7 +89,7 @@ def our_round(name, data_dir, **changes):
         "model": f"own_models:{name}",
         "code-dir": str(ROOT / "benchmarks"),
         "data-dir": data_dir,
-        "partitioner": "iid",
+        "mixture": "dirichlet:100",
         "fraction-train": cohort / settings["num-clients"],
         "num-server-rounds": rounds + 3,
         "local-epochs": 1,
@@ -126,9 +126,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data-dir", required=True)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--bfloat16", action="store_true", help="also time that precision")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     arguments = parser.parse_args()
-    variants = {"As written": (False,), "Kernels": (True,), "bfloat16": (True, True)}
+    variants = {"As written": (False,), "Kernels": (True,)}
+    variants |= {"bfloat16": (True, True)} if arguments.bfloat16 else {}
     variants |= {"Compiled": (False, False, True)} if arguments.compile else {}
     print(f"| Seconds, wall (CPU) | {' | '.join(variants)} | A round | Round / kernels |")
     print("|---|" + "--:|" * (len(variants) + 2))

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tests.in_process import results, run_app, series
-from unbitrium_flwr.app.checks import check_run
+from unbitrium_flwr.app import checks
 from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.app.worker.workplace import forget_models
 
@@ -195,7 +195,7 @@ class Misshapen(nn.Linear):
 def test_mistakes_show_before_anything_starts(settings, cause):
     before = random.getstate(), torch.get_rng_state().tolist()
     with pytest.raises(ValueError, match=cause):
-        check_run(RunSettings.parse({"num-clients": 4} | settings), Host())
+        checks.check_run(RunSettings.parse({"num-clients": 4} | settings), Host())
     assert (random.getstate(), torch.get_rng_state().tolist()) == before
 
 
@@ -205,6 +205,16 @@ def test_a_workers_error_shows_the_users_line(tmp_path):
         RuntimeError, match=re.escape(f"test_own_models.py, line {line}, in forward")
     ):
         run_app(tmp_path, model=own("Misshapen"), **TINY)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_on_a_processor_without_it_is_pointed_out(monkeypatch, caplog, native):
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native, "avx2": True}
+    )
+    checks._warn_of_slow_bfloat16.cache_clear()
+    checks.check_options(RunSettings.parse({"precision": "bfloat16"}), Host(device="cpu"))
+    assert ("lacks bfloat16" in caplog.text) != native
 
 
 def test_bfloat16_trains_nearly_the_same_float32_weights(tmp_path):

@@ -1,9 +1,12 @@
 """Find mistakes in a run's settings and in the user's code, before any process starts."""
 
+from functools import cache
+
 from unbitrium_flwr.algorithms import TITLES
 from unbitrium_flwr.algorithms.parts import Algorithm
 from unbitrium_flwr.app.inputs import InputLoader
 from unbitrium_flwr.app.job import Job
+from unbitrium_flwr.app.logs import logger
 from unbitrium_flwr.app.runs.federation import Federation
 from unbitrium_flwr.app.settings import Host, RunSettings, suggestion
 from unbitrium_flwr.training.data.cache import open_shared
@@ -34,6 +37,17 @@ def check_options(settings: RunSettings, host: Host) -> None:
     if algorithm.app is not None and (settings.augment or settings.optimizer != "sgd"):
         key = "augment" if settings.augment else "optimizer"
         raise ValueError(f"{key} has no effect on {settings.client}, which has its own loop")
+    if settings.precision == "bfloat16" and host.device in ("auto", "cpu"):
+        _warn_of_slow_bfloat16(host.device)
+
+
+@cache
+def _warn_of_slow_bfloat16(device: str) -> None:
+    import torch
+
+    native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
+    if not native and (device == "cpu" or not torch.cuda.is_available()):
+        logger.warning("This processor lacks bfloat16, so float32 would train several times faster")
 
 
 def check_run(settings: RunSettings, host: Host, loader: InputLoader | None = None) -> None:

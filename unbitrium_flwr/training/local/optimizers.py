@@ -8,6 +8,7 @@ from torch import Tensor
 
 from unbitrium_flwr.training.imports import import_function
 
+# Not `fused`: on a CPU that mixes up the values of a gradient in another layout than its weight.
 _FROM_TORCH = {"adam": "torch.optim:Adam", "adamw": "torch.optim:AdamW"}
 
 
