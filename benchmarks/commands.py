@@ -11,11 +11,15 @@ from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
 
+import tomli_w
+
 ROOT = Path(__file__).absolute().parents[1]
 PEERS = ROOT / "benchmarks" / "peers"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+OWN_LENET = {"model": "own_models:lenet", "code-dir": str(ROOT / "benchmarks")}
 sys.path.append(str(ROOT))
 
-from tests.private_flower import Flower  # noqa: E402
+from tests.private_flower import Flower, free_port  # noqa: E402, F401
 
 
 def timed(*command, **options):
@@ -25,6 +29,28 @@ def timed(*command, **options):
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stdout}{done.stderr}")
     return time.perf_counter() - start, done.stdout + done.stderr
+
+
+def as_in_a_plain_shell():
+    """Keep later commands from inheriting a limit on threads, or from compiling modules anew."""
+    for name in ("OMP_NUM_THREADS", "PYTHONDONTWRITEBYTECODE"):
+        os.environ.pop(name, None)
+
+
+def timed_study(config, out, *options):
+    """Return the seconds of `unbitrium-flwr study` for this mapping, from command to report."""
+    path = out.with_suffix(".toml")
+    path.write_text(tomli_w.dumps(config))
+    return timed("unbitrium-flwr", "study", path, "--out", out, *options)[0]
+
+
+def print_head(*titles):
+    """Begin a Markdown table with a column of names and columns of figures."""
+    print(f"\n| {' | '.join(titles)} |\n|---|{'--:|' * (len(titles) - 1)}", flush=True)
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 @contextmanager

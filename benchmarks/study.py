@@ -1,120 +1,128 @@
-"""Time configs/reference.toml here, on stock Flower, on BlazeFL and on pfl. About 20 minutes.
+"""Time configs/reference.toml here, on BlazeFL, on pfl and on stock Flower. About 18 minutes.
 
-BlazeFL 3.0 needs Python 3.14, at its best free-threaded, and pfl 0.6 one below 3.13, so each
-has an interpreter of its own with torch and that package.
+Every side gets LeNet in plain torch. Stock Flower takes half of the time; see --stock-seeds.
 
 Usage: python benchmarks/study.py --data-dir DIR --blazefl PYTHON --pfl PYTHON
 """
 
-import argparse
-import os
+import json
 import tempfile
 import tomllib
 from pathlib import Path
 from statistics import fmean, median
 
-import numpy as np
-from commands import PEERS, ROOT, flwr_runs, printed_rounds, timed
+from commands import (
+    OWN_LENET,
+    PEERS,
+    ROOT,
+    as_in_a_plain_shell,
+    flwr_runs,
+    print_head,
+    print_row,
+    printed_rounds,
+    timed_study,
+)
+from peer_runs import Peers, as_peer_run, peer_arguments
 
-from unbitrium_flwr.app.clients import split_among_clients
-from unbitrium_flwr.app.settings import RunSettings
 from unbitrium_flwr.results.manifest import Manifest
-from unbitrium_flwr.study.config import read_study
 from unbitrium_flwr.training.data import load_dataset
 
-CONFIG = ROOT / "configs" / "reference.toml"
-CORES = os.cpu_count()
+CONFIG = tomllib.loads((ROOT / "configs" / "reference.toml").read_text()) | OWN_LENET
 
 
-def export(folder, data_dir, runs):
-    """Store the data as each peer likes it: arrays by client, and Parquet for Flower Datasets."""
+def our_study(config, out):
+    """Return the total seconds, those of a round, and the mean accuracy of FedAvg's seeds."""
+    seconds = timed_study(config, out)
+    runs = Manifest.read(out).runs
+    # From the first run's start to the last one's end, so warm-up and round 0 count too.
+    began = min(run.store(out).inputs_file.stat().st_mtime for run in runs)
+    ended = max(run.store(out).outcome_file.stat().st_mtime for run in runs)
+    fedavg = [run.store(out).rounds()[-1]["accuracy"] for run in runs if run.arm == "FedAvg"]
+    return seconds, (ended - began) / sum(run.rounds for run in runs), fmean(fedavg)
+
+
+def peer_study(peers, peer, hand_tuned):
+    """BlazeFL has no FedProx, and pfl's is slower than its FedAvg, so all runs are FedAvg."""
+    result = peers.run(peer, [as_peer_run(one, hand_tuned=hand_tuned) for one in peers.settings])
+    seconds, accuracies = zip(*(run[max(run)] for run in result.runs), strict=True)
+    return result.seconds, sum(seconds) / sum(map(max, result.runs)), fmean(accuracies)
+
+
+def stock_study(flwr_run, runs, seeds, folder):
+    """Run every arm on the first `seeds` seeds, and scale the time up to all runs."""
+    chosen = sorted({settings.seed for settings in runs})[:seeds]
+    totals, rounds, fedavg = [], [], []
+    for settings in runs:
+        if settings.seed in chosen:
+            mu = settings.proximal_mu * (settings.strategy == "fedprox")
+            config = f"data='{folder}' mu={mu} seed={settings.seed}"
+            seconds, output = flwr_run(PEERS / "stock_flower", settings.num_clients, config)
+            a_round, accuracy = printed_rounds(output)
+            totals.append(seconds)
+            rounds.append(a_round)
+            fedavg += [] if mu else [accuracy]
+    scaled = f", scaled up from {len(totals)} of the {len(runs)} runs" * (len(totals) < len(runs))
+    return f"Stock Flower{scaled}", (fmean(totals) * len(runs), median(rounds), fmean(fedavg))
+
+
+def write_parquet(folder, data_dir):
+    """Store the data as Flower Datasets gets them from the Hugging Face Hub."""
     import datasets
 
-    data = load_dataset("fashion-mnist", data_dir)
-    for settings in {run.seed: RunSettings.parse(run.settings) for run in runs}.values():
-        rows = np.stack(split_among_clients(data, settings).rows)
-        train = {"images": data.train_inputs[rows], "labels": data.train_labels[rows]}
-        test = {"test_images": data.test_inputs, "test_labels": data.test_labels}
-        np.savez(folder / f"{settings.seed}.npz", **train, **test)
+    data, encode = load_dataset("fashion-mnist", data_dir), datasets.Image().encode_example
     datasets.disable_progress_bars()
     for name in ("train", "test"):
         images, labels = getattr(data, f"{name}_inputs"), getattr(data, f"{name}_labels")
-        encode = datasets.Image().encode_example
         split = datasets.Dataset.from_dict(
             {"image": [encode(image[0]) for image in images], "label": labels}
         )
-        split.cast_column("image", datasets.Image()).to_parquet(folder / "hub" / f"{name}.parquet")
+        split.cast_column("image", datasets.Image()).to_parquet(folder / f"{name}.parquet")
 
 
-def our_study(out, data_dir):
-    seconds, _ = timed("unbitrium-flwr", "study", CONFIG, "--out", out, "--data-dir", data_dir)
-    runs = Manifest.read(out).runs
-    # From the first run's start to the last one's end, so warm-up and round 0 count too.
-    began = min(path.stat().st_mtime for path in out.glob("runs/*/inputs.json"))
-    ended = max(path.stat().st_mtime for path in out.glob("runs/*/outcome.json"))
-    rounds = sum(run.rounds for run in runs)
-    fedavg = [run.store(out).rounds()[-1]["accuracy"] for run in runs if run.arm == "FedAvg"]
-    return seconds, (ended - began) / rounds, fmean(fedavg)
-
-
-def our_run(flwr_run, out, data_dir):
-    config = tomllib.loads(CONFIG.read_text()) | {"out": str(out), "data-dir": data_dir}
-    words = [
-        f"{key}={value!r}".replace("True", "true")
-        for key, value in config.items()
-        if key not in ("title", "seeds", "arms")
-    ]
-    seconds, _ = flwr_run(ROOT, 100, " ".join(words))
+def our_run(flwr_run, config, out):
+    settings = {k: v for k, v in config.items() if k not in ("title", "seeds", "arms")}
+    words = [f"{key}={json.dumps(value)}" for key, value in (settings | {"out": str(out)}).items()]
+    seconds, _ = flwr_run(ROOT, config["num-clients"], " ".join(words))
     rounds = Manifest.read(out).runs[0].store(out).rounds()
-    return seconds, median(row["seconds"] for row in rounds[2:]), rounds[-1]["accuracy"]
+    return seconds, median(row["seconds"] for row in rounds[2:])
 
 
-def peer_study(start, runs):
-    """Return the total seconds, the median round, and the mean accuracy of FedAvg's seeds."""
-    results = [start(RunSettings.parse(run.settings)) for run in runs]
-    rounds = [printed_rounds(output) for _, output in results]
-    fedavg = [score for run, (_, score) in zip(runs, rounds, strict=True) if run.arm == "FedAvg"]
-    return sum(seconds for seconds, _ in results), median(r for r, _ in rounds), fmean(fedavg)
+def compare(folder, arguments):
+    config = CONFIG | {"data-dir": arguments.data_dir}
+    peers = Peers(config, folder, arguments)
+    peers.warm_up()
+    studies = [our_study(config, folder / f"study-{n}") for n in range(arguments.repeats)]
+    ours = sorted(studies)[len(studies) // 2]
 
+    def show(name, figures):
+        seconds, a_round, accuracy = figures
+        cells = f"{seconds:.1f} s", f"{seconds / ours[0]:.2f}", f"{a_round:.3f} s"
+        print_row(name, *cells, f"{accuracy:.1%}")
 
-def measure(folder, arguments):
-    runs, data_dir = read_study(CONFIG, arguments.data_dir).runs, arguments.data_dir
-    export(folder, data_dir, runs)
-
-    def script(*command):
-        return lambda s: timed(*command, folder / f"{s.seed}.npz", s.seed)
-
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", CORES, "--master-addr=127.0.0.1")
-    peers = {
-        "BlazeFL": script(arguments.blazefl, PEERS / "with_blazefl.py"),
-        "pfl": script(arguments.pfl, *torchrun, PEERS / "with_pfl.py"),
-    }
-    # Three times, since one study is one sample where each peer has twelve.
-    studies = [our_study(folder / f"study-{attempt}", data_dir) for attempt in range(3)]
-    yield "unbitrium-flwr study", sorted(studies)[1]
-    for name, start in peers.items():
-        start(RunSettings.parse(runs[0].settings))  # fills the file cache
-        yield name, peer_study(start, runs)
-    with flwr_runs() as flwr_run:
-
-        def stock(settings):
-            mu = settings.proximal_mu * (settings.strategy == "fedprox")
-            config = f"data='{folder / 'hub'}' mu={mu} seed={settings.seed}"
-            return flwr_run(PEERS / "stock_flower", 100, config)
-
-        yield "One flwr run of this app", our_run(flwr_run, folder / "run", data_dir)
-        yield "Stock Flower", peer_study(stock, runs)
+    runs = len(peers.settings)
+    print_head("", f"{runs} runs", "Study's speed-up", "A round", "FedAvg's accuracy")
+    show("`unbitrium-flwr study`", ours)
+    for hand_tuned, model in ((False, "the same model"), (True, "model tuned by hand")):
+        for peer in ("BlazeFL", "pfl"):
+            show(f"{peer}, {model}", peer_study(peers, peer, hand_tuned))
+    if arguments.stock_seeds:
+        write_parquet(folder / "hub", arguments.data_dir)
+        with flwr_runs() as flwr_run:
+            seconds, a_round = our_run(flwr_run, config, folder / "run")
+            show(*stock_study(flwr_run, peers.settings, arguments.stock_seeds, folder / "hub"))
+        print(f"\nA single `flwr run` of this app takes {seconds:.1f} s, {a_round:.3f} s a round.")
+    print("\nThe study's repeats took", ", ".join(f"{study[0]:.1f} s" for study in studies) + ".")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for option in ("--data-dir", "--blazefl", "--pfl"):
-        parser.add_argument(option, required=True)
+    parser = peer_arguments(__doc__)
+    seeds = len(CONFIG["seeds"])
+    parser.add_argument("--stock-seeds", type=int, default=seeds, help="0 leaves stock Flower out")
+    parser.add_argument("--repeats", type=int, default=3, help="of our study; the median counts")
     arguments = parser.parse_args()
-    print("| | Whole (s) | A round (s) | FedAvg's accuracy |\n|---|--:|--:|--:|")
+    as_in_a_plain_shell()
     with tempfile.TemporaryDirectory() as folder:
-        for name, (seconds, a_round, accuracy) in measure(Path(folder), arguments):
-            print(f"| {name} | {seconds:.1f} | {a_round:.3f} | {accuracy:.1%} |", flush=True)
+        compare(Path(folder), arguments)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,15 @@
-"""One FedAvg run on BlazeFL's thread pool. Usage: python with_blazefl.py DATA.npz SEED"""
+"""FedAvg runs on BlazeFL's thread pool, which its README recommends on free-threaded Python."""
 
 import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
 import torch
 import workload
 from blazefl.contrib import FedAvgBaseServerHandler, FedAvgThreadPoolClientTrainer
 
-seed, clients, test = workload.load()
-cores = os.cpu_count()
-
-
-class Models:
-    def select_model(self, model_name):
-        return workload.lenet()
+CORES = os.process_cpu_count()
 
 
 class Batches(list):
@@ -23,26 +20,49 @@ class Batches(list):
         self.dataset = labels
 
 
-class Data:
+class Parts:
+    """BlazeFL's model selector and partitioned data set."""
+
+    def __init__(self, run):
+        self.run = run
+
+    def select_model(self, model_name):
+        return self.run.lenet()
+
     def get_dataloader(self, type_, cid, batch_size, generator):
-        if cid is None:
-            return Batches(*test, workload.TEST_BATCH)
-        images, labels = clients[cid]
-        order = torch.randperm(len(labels), generator=generator)
-        return Batches(images[order], labels[order], batch_size)
+        return Batches(*self.run.shuffled(cid, generator), batch_size)
 
 
-shared = {"model_selector": Models(), "model_name": "lenet", "dataset": Data(), "device": "cpu"}
-shared |= {"num_clients": len(clients), "batch_size": workload.BATCH, "seed": seed}
-server = FedAvgBaseServerHandler(
-    global_round=workload.ROUNDS, sample_ratio=workload.COHORT / len(clients), **shared
-)
-trainer = FedAvgThreadPoolClientTrainer(epochs=1, lr=workload.LR, num_parallels=cores, **shared)
-trainer.progress_fn = list
-while not server.is_stopped():
-    torch.set_num_threads(1)
-    trainer.local_process(server.downlink_package(), server.sample_clients())
-    for package in trainer.uplink_package():
-        server.load(package)
-    torch.set_num_threads(cores)
-    workload.report(server.get_summary()["server_acc"])
+def score(server, images, labels):
+    """BlazeFL's own scoring, with a part of the rows on each core."""
+
+    def accuracy(images, labels):
+        return server.evaluate(server.model, Batches(images, labels, workload.TEST_BATCH), "cpu")[1]
+
+    with ThreadPoolExecutor(CORES, initializer=torch.set_num_threads, initargs=[1]) as threads:
+        parts = labels.chunk(CORES)
+        return fmean(threads.map(accuracy, images.chunk(CORES), parts), list(map(len, parts)))
+
+
+def train(run):
+    parts, clients = Parts(run), len(run.rows)
+    shared = {"model_selector": parts, "model_name": "lenet", "dataset": parts, "device": "cpu"}
+    shared |= {"num_clients": clients, "batch_size": run.batch_size, "seed": run.seed}
+    share = len(run.cohorts[0]) / clients
+    server = FedAvgBaseServerHandler(global_round=run.rounds, sample_ratio=share, **shared)
+    run.initialize(server.model)
+    trainer = FedAvgThreadPoolClientTrainer(epochs=1, lr=run.lr, num_parallels=CORES, **shared)
+    trainer.progress_fn = list
+    for number, cohort in enumerate(run.cohorts, 1):
+        trainer.local_process(server.downlink_package(), cohort)
+        for package in trainer.uplink_package():
+            server.load(package)
+        if number % run.eval_every == 0:
+            workload.report(number, score(server, *run.scored))
+
+
+if sys._is_gil_enabled():
+    sys.exit("BlazeFL would be slowed down by the GIL: use a free-threaded Python")
+torch.set_num_threads(1)
+for run in workload.runs():
+    train(run)

@@ -1,6 +1,10 @@
-"""One FedAvg run on pfl. Usage: torchrun --nproc-per-node N with_pfl.py DATA.npz SEED"""
+"""Runs on pfl, as its guide to fast simulations advises.
+
+Each core has a process, the data are in memory, and scoring is sharded and has large batches.
+"""
 
 import os
+from itertools import chain
 
 import torch
 import workload
@@ -10,57 +14,65 @@ from pfl.callback.base import TrainingProcessCallback
 from pfl.callback.central_evaluation import CentralEvaluationCallback
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
-from pfl.data.sampling import get_user_sampler
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch.nn.functional import cross_entropy
 
-seed, clients, test = workload.load()
-net = workload.lenet()
-net.loss = lambda images, labels: cross_entropy(net(images), labels.long())
-
-
-@torch.no_grad()
-def metrics(images, labels):
-    return {"accuracy": Weighted((net(images).argmax(1) == labels).sum().item(), len(labels))}
-
-
-def client_data(client):
-    order = torch.randperm(len(clients[client][1]))
-    return Dataset([tensor[order] for tensor in clients[client]])
+SCORING = NNEvalHyperParams(local_batch_size=workload.TEST_BATCH)
 
 
 class Report(TrainingProcessCallback):
+    def __init__(self, run):
+        data = Dataset(list(run.scored))
+        self.evaluation = CentralEvaluationCallback(data, SCORING, frequency=run.eval_every)
+
     def after_central_iteration(self, aggregate_metrics, model, *, central_iteration):
-        # pfl skips the evaluation after its iteration 0.
-        _, scores = evaluation.after_central_iteration(
-            aggregate_metrics, model, central_iteration=central_iteration + 1
+        number = central_iteration + 1  # pfl counts from 0, and does not score its iteration 0.
+        _, scores = self.evaluation.after_central_iteration(
+            aggregate_metrics, model, central_iteration=number
         )
-        if os.environ["RANK"] == "0":
-            workload.report(next(iter(scores.to_simple_dict().values())))
+        for name, score in scores.to_simple_dict().items():
+            if name.endswith("accuracy"):
+                workload.report(number, score)
         return False, Metrics()
 
 
-net.metrics = metrics
-scoring = NNEvalHyperParams(local_batch_size=workload.TEST_BATCH)
-evaluation = CentralEvaluationCallback(Dataset(list(test)), scoring)
-sampler = get_user_sampler("random", list(range(len(clients))))
-FederatedAveraging().run(
-    algorithm_params=NNAlgorithmParams(
-        central_num_iterations=workload.ROUNDS,
-        evaluation_frequency=workload.ROUNDS,  # of the clients' own data, which is not asked for
-        train_cohort_size=workload.COHORT,
-        val_cohort_size=0,
-    ),
-    backend=SimulatedBackend(training_data=FederatedDataset(client_data, sampler), val_data=None),
-    model=PyTorchModel(net, torch.optim.SGD, torch.optim.SGD(net.parameters(), lr=1.0)),
-    model_train_params=NNTrainHyperParams(
-        local_learning_rate=workload.LR, local_num_epochs=1, local_batch_size=workload.BATCH
-    ),
-    model_eval_params=scoring,
-    callbacks=[Report()],
-    send_metrics_to_platform=False,
-)
-torch.distributed.barrier()
+def train(run):
+    net = run.lenet()
+    run.initialize(net)
+
+    @torch.no_grad()
+    def metrics(images, labels):
+        return {"accuracy": Weighted((net(images).argmax(1) == labels).sum().item(), len(labels))}
+
+    net.loss, net.metrics = lambda images, labels: cross_entropy(net(images), labels), metrics
+    # All clients have the same size, so they need no weights, for averaging or for scheduling.
+    clients = FederatedDataset(
+        lambda client: Dataset(list(run.shuffled(client))), chain(*run.cohorts).__next__
+    )
+    server = getattr(torch.optim, run.server)(net.parameters(), **run.server_options)
+    FederatedAveraging().run(
+        algorithm_params=NNAlgorithmParams(
+            central_num_iterations=run.rounds,
+            evaluation_frequency=run.rounds,  # of the clients' own data, which is not asked for
+            train_cohort_size=len(run.cohorts[0]),
+            val_cohort_size=0,
+        ),
+        backend=SimulatedBackend(training_data=clients, val_data=None),
+        model=PyTorchModel(net, torch.optim.SGD, server),
+        model_train_params=NNTrainHyperParams(
+            local_learning_rate=run.lr, local_num_epochs=1, local_batch_size=run.batch_size
+        ),
+        model_eval_params=SCORING,
+        callbacks=[Report(run)],
+        send_metrics_to_platform=False,
+    )
+
+
+torch.set_num_threads(1)
+for run in workload.runs():
+    train(run)
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
 os._exit(0)  # A normal exit aborts now and then, in the process group's threads.

@@ -1,13 +1,19 @@
-"""The reference workload for the peers, which get decoded tensors and the study's own clients."""
+"""What the peers' scripts share. Usage: python with_PEER.py INPUTS.npz RUNS_AS_JSON"""
 
+import json
 import sys
 import time
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import nn
 
-ROUNDS, COHORT, BATCH, LR, TEST_BATCH = 10, 10, 32, 0.05, 250
+TEST_BATCH = 250
+
+_arrays = {name: torch.from_numpy(array) for name, array in np.load(sys.argv[1]).items()}
+_images, _labels = _arrays["images"] / 255, _arrays["labels"]
+_test = _arrays["test-images"] / 255, _arrays["test-labels"]
 
 
 class ChannelsLast(nn.Module):
@@ -17,25 +23,49 @@ class ChannelsLast(nn.Module):
         return images.to(memory_format=torch.channels_last)
 
 
-def lenet():
-    layers = [ChannelsLast(), nn.Conv2d(1, 6, 5), nn.MaxPool2d(2), nn.ReLU()]
-    layers += [nn.Conv2d(6, 16, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Flatten()]
-    layers += [nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, 10)]
-    return nn.Sequential(*layers)
+@dataclass
+class Run:
+    """One run, on the clients, cohorts and first weights that a study has for its seed."""
+
+    seed: int
+    rounds: int
+    lr: float
+    batch_size: int
+    eval_every: int
+    hand_tuned: bool = True
+    validate: bool = False  # Score the validation rows in place of the test split.
+    server: str = "SGD"
+    server_options: dict = field(default_factory=lambda: {"lr": 1.0})
+
+    def __post_init__(self):
+        self.rows = _arrays[f"rows-{self.seed}"]
+        self.cohorts = _arrays[f"cohorts-{self.seed}"][: self.rounds].tolist()
+        held = _arrays[f"validation-{self.seed}"]
+        self.scored = (_images[held], _labels[held]) if self.validate else _test
+
+    def lenet(self):
+        layers = [ChannelsLast()] if self.hand_tuned else []
+        for convolution in (nn.Conv2d(1, 6, 5), nn.Conv2d(6, 16, 5)):
+            pool, relu = nn.MaxPool2d(2), nn.ReLU()
+            layers += [convolution, *((pool, relu) if self.hand_tuned else (relu, pool))]
+        layers += [nn.Flatten(), nn.Linear(256, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU()]
+        return nn.Sequential(*layers, nn.Linear(84, 10))
+
+    def initialize(self, net):
+        nn.utils.vector_to_parameters(_arrays[f"weights-{self.seed}"].clone(), net.parameters())
+
+    def shuffled(self, client, generator=None):
+        rows = self.rows[client]
+        rows = rows[torch.randperm(len(rows), generator=generator)]
+        return _images.index_select(0, rows), _labels[rows]
 
 
-def load():
-    """Return the seed, each client's (images, labels), and the test split."""
-    seed, arrays = int(sys.argv[2]), np.load(sys.argv[1])
-    torch.manual_seed(seed)
-    np.random.seed(seed)  # noqa: NPY002 (pfl draws from the global generator)
-    images, labels, test_images, test_labels = (
-        torch.from_numpy(arrays[name])
-        for name in ("images", "labels", "test_images", "test_labels")
-    )
-    clients = list(zip(images / 255, labels, strict=True))
-    return seed, clients, (test_images / 255, test_labels)
+def runs():
+    for options in json.loads(sys.argv[2]):
+        torch.manual_seed(options["seed"])
+        report(0, None)
+        yield Run(**options)
 
 
-def report(accuracy):
-    print(f"round ended at {time.time()} with accuracy {accuracy}", flush=True)
+def report(number, accuracy):
+    print("scored", json.dumps([number, time.time(), accuracy]), flush=True)
