@@ -97,7 +97,7 @@ class Peers:
 
 
 def as_peer_run(settings, **changes):
-    run = settings.model_dump(include={"seed", "lr", "batch_size", "eval_every"})
+    run = {name: getattr(settings, name) for name in ("seed", "lr", "batch_size", "eval_every")}
     return run | {"rounds": settings.num_server_rounds} | changes
 
 
