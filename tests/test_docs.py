@@ -1,16 +1,20 @@
 """The code in the README and the docs runs as written."""
 
 import importlib
+import itertools
 import re
 import shlex
 import tomllib
 
 import numpy as np
+import pandas as pd
 import pytest
 from flwr.app import ArrayRecord
 
 from tests.in_process import LocalGrid, run_study_here
 from tests.private_flower import ROOT
+from tests.report.by_hand import said
+from tests.study.tiny import TINY
 from tests.training.test_table_data import patients
 from unbitrium_flwr.app.settings import Host, RunSettings
 from unbitrium_flwr.cli import main
@@ -54,21 +58,55 @@ def test_toml_blocks_are_studies(page, tmp_path):
         if named := re.match(r"# (\w+\.py)\n", block):
             (tmp_path / named[1]).write_text(block)
     for number, block in enumerate(blocks(page, "toml")):
+        if "project" in tomllib.loads(block):  # An app's pyproject.toml
+            continue
         out = tmp_path / str(number)
         manifest = run_study_here(tomllib.loads(block) | {"code-dir": str(tmp_path)}, out)
         needed = needed_runs(manifest, choose(manifest, out))
         assert {run.store(out).outcome()["status"] for run in needed} == {"finished"}
 
 
-def test_commands(tmp_path, monkeypatch):
-    """Those that start Flower run in test_on_ray.py and test_flwr_run.py."""
+def commands(*names):
+    """`study` starts Flower, and runs in test_on_ray.py."""
+    lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    found = re.findall(rf"(?m)^unbitrium-flwr ((?:{'|'.join(names)}) .*)", lines)
+    assert found
+    return [shlex.split(command, comments=True) for command in found]
+
+
+def test_commands_write_the_files_that_they_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng = np.random.default_rng(0)
     counts = rng.multinomial(50, rng.dirichlet(np.ones(10), 60))
     np.savetxt("counts.csv", counts, fmt="%d", delimiter=",")
-    lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
-    commands = re.findall(r"(?m)^unbitrium-flwr ((?:init|partition|fit) .*)", lines)
-    assert [main(shlex.split(command)) for command in commands] == [0] * len(commands) != []
+    for words in commands("partition", "fit"):
+        assert main(words) == 0, words
+        for name in (word for word in words if re.fullmatch(r"\w+\.[a-z]{3,}", word)):
+            assert (tmp_path / name).stat().st_size, words
+
+
+@pytest.mark.parametrize("words", commands("report", "merge"), ids=" ".join)
+def test_commands_on_results_keep_every_folders_seed(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folders = list(itertools.takewhile(lambda word: not word.startswith("--"), words[1:]))
+    for seed, folder in enumerate(folders):
+        (tmp_path / folder).mkdir(parents=True)
+        run_study_here(TINY | {"seeds": [seed]}, tmp_path / folder)
+    assert main(words) == 0
+    target = folders[0] if len(folders) == 1 else "comparison"
+    target = words[words.index("--out") + 1] if "--out" in words else target
+    assert set(pd.read_csv(f"{target}/rounds.csv")["seed"]) == set(range(len(folders)))
+
+
+def test_the_first_table_has_four_tuned_arms(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = commands("init")[0]
+    assert main(words) == 0
+    shorter = {"seeds": [0], "num-server-rounds": 1, "last-rounds": 1}
+    run_study_here(tomllib.loads((tmp_path / words[1]).read_text()) | shorter, tmp_path / "out")
+    lines = said(tmp_path / "out")[1]
+    assert list(lines) == ["FedAvg", "FedProx", "SCAFFOLD", "Auto"]
+    assert all(line["lr"] > 0.1 and not line["learned-nothing"] for line in lines.values())
 
 
 def test_links_lead_somewhere():

@@ -12,6 +12,7 @@ from tests.strategies.loops import FIT, MESSAGE, descents, make, run
 from tests.strategies.test_secure_aggregation import STOCK, model, moved, secure
 from unbitrium_flwr import DriftController
 from unbitrium_flwr.cli import main
+from unbitrium_flwr.metrics import BAND_EDGES
 from unbitrium_flwr.report import write_report
 from unbitrium_flwr.report.deployment import latest_rows
 from unbitrium_flwr.report.figures import panels
@@ -107,8 +108,11 @@ def test_secure_aggregation_shows_the_bands_or_else_the_aggregates_step(tmp_path
     ]
     assert tops == [0, told["drift-band/low"], 6, 6, 6] and 0 < tops[1] < 6
     _, (told,), _ = secure(start, moved(start, 0.1), STOCK, out=tmp_path / "stock")
-    step = f"drift was not measured. In round 1 their aggregate moved by {told['relative-aggregate-step']:.3g}"
-    assert step in said(tmp_path / "stock")[0]
+    step = told["relative-aggregate-step"]
+    assert (
+        f"not measured. In round 1 their aggregate moved by {step:.3g}"
+        in said(tmp_path / "stock")[0]
+    )
 
 
 def test_noised_drift_is_called_noised_beside_the_privacy_spent(tmp_path):
@@ -120,6 +124,18 @@ def test_noised_drift_is_called_noised_beside_the_privacy_spent(tmp_path):
     finding = said(tmp_path)[0]
     assert "drift, with its noise for privacy, was" in finding
     assert f"epsilon {told[-1]['privacy-epsilon']:.3g} at delta 1e-05" in finding
+
+
+def test_a_round_that_blew_up_is_marked_and_flattens_nothing(tmp_path):
+    rows = [
+        {"relative-drift-mean": 1e9, "loss": 1e18, "control-discarded": 1},
+        {"control-discarded": 1},
+        {"relative-drift-mean": 0.2, "loss": 0.5, "control-discarded": 0},
+    ]
+    arms, colours = read_results([deployment(tmp_path, rows)]).arms, {"FedAvg": "k"}
+    (drift,) = panels.drift(arms, colours, BAND_EDGES).axes
+    assert drift.collections[0].get_offsets().tolist() == [[1, 100], [2, 100]]
+    assert panels.metric(arms, colours, "loss").axes[0].get_yscale() == "log"
 
 
 def test_a_metric_that_has_stopped_coming_says_when(tmp_path):

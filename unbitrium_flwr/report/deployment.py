@@ -17,8 +17,8 @@ _TOTALS = {
     "control-rolled-back": "Rollbacks",
     "dry-run-discarded": "Rounds that a dry run would discard",
 }
-_DRIFT = re.compile(r"(relative-|normalized-)?drift-(mean|max|std)")
-_ONLY_IN_THE_TABLE = re.compile(r"aggregate-step|drift-noise|privacy-delta")
+_OURS = re.compile(r"(relative-|normalized-)?(drift|aggregate|privacy)-.*")
+_NOT_DRAWN_APART = re.compile(r".*drift-(mean|std)|drift-(max|noise)|aggregate-step|privacy-delta")
 _IN_OUR_FIGURES = re.compile(
     r"round|seconds|(control|dry-run)-.*|(normalized-)?drift-(layer|band)/.*"
     r"|drift-(severity|clients|rejected|failed|stopped|withheld)"
@@ -36,13 +36,13 @@ def named_runs(results: Results) -> dict[str, StoredRun]:
 
 def metrics_to_draw(runs: Sequence[StoredRun]) -> list[str]:
     """Return the app's metrics, and those of ours that no other figure shows."""
-    keys = _metrics(runs)
-    return [key for key in keys if not (_DRIFT.fullmatch(key) or _ONLY_IN_THE_TABLE.fullmatch(key))]
+    return [k for k in _metrics(runs) if not (_OURS.fullmatch(k) and _NOT_DRAWN_APART.fullmatch(k))]
 
 
 def _metrics(runs: Sequence[StoredRun]) -> list[str]:
     keys = dict.fromkeys(key for run in runs for row in reversed(run.rounds) for key in row)
-    return [k for k in keys if not _IN_OUR_FIGURES.fullmatch(k) and any(r.series(k) for r in runs)]
+    shown = [k for k in keys if not _IN_OUR_FIGURES.fullmatch(k) and any(r.series(k) for r in runs)]
+    return sorted(shown, key=lambda key: bool(_OURS.fullmatch(key)))
 
 
 def latest_rows(results: Results) -> Rows:
@@ -69,10 +69,10 @@ def _latest_text(run: StoredRun, key: str) -> str:
     return in_table("", series[last]) + f" (round {last:,})" * (last < run.rounds[-1]["round"])
 
 
-def state_of(name: str, run: StoredRun) -> str:
+def state_of(name: str, run: StoredRun) -> list[str]:
     """Say where a run stands, and what has happened in it."""
     if not run.rounds:
-        return f"{name} has no round to show."
+        return [f"{name} has no round to show."]
     rounds = counted(run.rounds[-1]["round"], "round")
     if reason := run.outcome.get("reason"):
         progress = f"was stopped after {rounds}: {str(reason).rstrip('.')}"
@@ -80,7 +80,7 @@ def state_of(name: str, run: StoredRun) -> str:
         progress = f"ended after {rounds}"
     else:
         progress = f"has stored {rounds}" + f" of {run.plan.rounds or 0:,}" * bool(run.plan.rounds)
-    return " ".join([f"{name} {progress}.", *_drift(run), *_events(run)])
+    return [" ".join([f"{name} {progress}.", *_drift(run)]), *_events(run)]
 
 
 def _drift(run: StoredRun) -> Iterator[str]:

@@ -18,7 +18,7 @@ def state_finding(results: Results, summaries: list[ArmSummary]) -> list[str]:
     left_out, lost_models = _damage(results)
     if not results.is_study:
         states = [state_of(name, run) for name, run in named_runs(results).items()]
-        return [*left_out, *states, *lost_models]
+        return [*left_out, *(map(" ".join, states) if states[1:] else states[0]), *lost_models]
     return [
         *left_out,
         *(list(_comparison(results.manifest.baseline, summaries)) or _scores(summaries)),

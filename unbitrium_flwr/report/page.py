@@ -129,6 +129,7 @@ def _page(
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         manifest=results.manifest,
         is_study=results.is_study,
+        has_headline=results.is_study or len(results.runs) == 1,
         by_client=by_client,
         further=further,
         tuning=tables.tuning_rows(results),

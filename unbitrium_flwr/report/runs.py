@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from unbitrium_flwr.metrics import BAND_EDGES
+from unbitrium_flwr.report.wording import listed
 from unbitrium_flwr.results import damage
 from unbitrium_flwr.results.manifest import Manifest, PlannedRun
 from unbitrium_flwr.results.scores import Score, final_value
@@ -170,7 +171,7 @@ def read_results(folders: Sequence[Path]) -> Results:
         baselines.append(titles.get(part.manifest.baseline, folder_name))
     manifest = replace(
         parts[0].manifest,
-        title=" against ".join(names),
+        title=f"{names[0]} against {listed(names[1:])}",
         baseline=baselines[0],
         kind="study" if all(part.is_study for part in parts) else "deployment",
         launches=[launch for part in parts for launch in part.manifest.launches],

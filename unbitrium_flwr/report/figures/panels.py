@@ -50,6 +50,7 @@ _EVENTS = {
 _NOT_LEVERS = ("confirmed", "discarded", "rolled-back", "ignored", "agreement")
 _DECIDERS = {"control-": "Controller's settings", "dry-run-": "What the controller would set"}
 _REPLIES = {"drift-clients": "used", "drift-rejected": "rejected", "drift-failed": "failed"}
+_PLAIN_NUMBERS = "{x:g}"
 _WIDTH = 4.6
 _LEGEND_CHARACTERS = 62
 
@@ -108,8 +109,12 @@ def score(arms: Sequence[StoredArm], colours: Colours, name: str, title: str) ->
 
 def metric(arms: Sequence[StoredArm], colours: Colours, key: str) -> Figure:
     """Plot any metric by round."""
-    figure, axes = _panel(arms, colours, textwrap.shorten(key, 50, placeholder=key[:49] + "…"))
-    _plot_over_seeds(axes, arms, colours, lambda run: run.series(key))
+    having = [arm for arm in arms if any(run.series(key) for run in arm.runs)]
+    figure, axes = _panel(having, colours, key if len(key) < 50 else key[:49] + "…")
+    _plot_over_seeds(axes, having, colours, lambda run: run.series(key))
+    if 0 < 1000 * axes.dataLim.y0 < axes.dataLim.y1:  # One round that blew up would hide the rest.
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
     return figure
 
 
@@ -126,22 +131,24 @@ def drift(
         for event in _EVENTS
         if (
             points := [
-                (row["round"], row[key], colours[arm.name])
+                (row["round"], row.get(key, np.inf), colours[arm.name])
                 for arm, run in runs
                 for row in run.rounds
-                if row.get(event) and key in row
+                if row.get(event)
             ]
         )
     }
     keys = [_key(_EVENTS[event][1], marker=_EVENTS[event][0], ls="") for event in events]
     figure, axes = _panel(arms, colours, _DRIFTS[key], keys)
     _plot_over_seeds(axes, arms, colours, lambda run: run.series(key))
-    for event, points in events.items():
-        rounds, drifts, point_colours = zip(*points, strict=True)
-        axes.scatter(rounds, drifts, color=point_colours, marker=_EVENTS[event][0], s=24, zorder=3)
     if key == "relative-drift-mean" and edges:
         sound = [run for _, run in runs if run.outcome.get("status") != "stopped"]
         _draw_bands(axes, edges, [d for run in sound for d in run.series(key).values() if d])
+    limits = axes.set_ylim(axes.get_ylim())
+    for event, points in events.items():  # Those off the scale, or without a drift, on its edge.
+        rounds, drifts, point_colours = zip(*points, strict=True)
+        style: dict[str, Any] = {"marker": _EVENTS[event][0], "s": 24, "zorder": 3}
+        axes.scatter(rounds, np.clip(drifts, *limits), color=point_colours, clip_on=False, **style)
     return figure
 
 
@@ -218,11 +225,12 @@ def _panel(
     height = 2.9 + legend_inches
     figure = Figure(figsize=(_WIDTH, height))
     margins = {"top": 1 - 0.3 / height, "bottom": (0.6 + legend_inches) / height}
-    axes = figure.subplots(gridspec_kw={"left": 0.13, "right": 0.97, **margins})
+    axes = figure.subplots(gridspec_kw={"left": 0.15, "right": 0.97, **margins})
     runs = [run for arm in arms for run in arm.runs if run.rounds]
     last_round = max(1, *(_last_drawn_round(run) for run in runs))
     axes.set(title=title, xlabel="Round", xlim=(0, last_round * 1.02))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)  # An offset would push the title out.
     figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False)
     return figure, axes
 
@@ -268,7 +276,7 @@ def _draw_bands(axes: Axes, inner_edges: Sequence[float], sound_drifts: list[flo
     top = min(max(2.5 * inner_edges[-1], axes.dataLim.y1 * 1.3), 100 * inner_edges[-1])
     axes.set_ylim(bottom, top)
     axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
+    axes.yaxis.set_major_formatter(_PLAIN_NUMBERS)
     axes.yaxis.set_minor_locator(ticker.NullLocator())
     edges = (bottom, *inner_edges, top)
     for severity, colour in zip(Severity, _BANDS, strict=True):
