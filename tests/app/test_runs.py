@@ -3,11 +3,13 @@ import tomllib
 
 import numpy as np
 import pytest
+from flwr.app import RecordDict
 from safetensors.numpy import load_file
 
-from tests.in_process import results, run_app, series
+from tests.in_process import LocalGrid, results, run_app, series
 from tests.private_flower import ROOT
 from unbitrium_flwr.app.settings import MODEL_NAMES, Host, RunSettings
+from unbitrium_flwr.app.transport import dispatcher
 from unbitrium_flwr.partitioning import MoDM, parse_mixture
 from unbitrium_flwr.training.data import load_dataset
 from unbitrium_flwr.training.models import MODELS
@@ -49,6 +51,33 @@ def test_a_run_repeats_exactly_on_other_workers_and_after_failures(tmp_path, set
         file.write(f'{{"round": {stored}}}\n{{"round": {stored + 1}, "accu')
     assert results(run_app(tmp_path / "broken", nodes=3, **settings)) == results(whole)
     assert not (tmp_path / "broken" / "damaged").exists()
+
+
+class Deserted(LocalGrid):
+    """A node leaves with its message, after or before it has answered."""
+
+    def __init__(self, answers):
+        super().__init__()
+        self.answers, self.missed = answers, False
+
+    def get_node_ids(self):
+        gone = {message.metadata.dst_node_id for message in self.pending.values()}
+        self.missed = bool(gone)
+        return super().get_node_ids() - gone
+
+    def pull_messages(self, message_ids):
+        return super().pull_messages(message_ids) if self.answers and self.missed else []
+
+
+def test_a_supernode_that_leaves_ends_the_wait_unless_it_has_answered(monkeypatch):
+    monkeypatch.setattr(dispatcher, "_ROLL_CALL_SECONDS", 0.0)
+    with dispatcher.Dispatcher(Deserted(answers=True)) as sender:
+        assert sender.send("query.capacity", RecordDict()).result(30)["capacity"]["nodes"] == 2
+    with (
+        dispatcher.Dispatcher(Deserted(answers=False)) as sender,
+        pytest.raises(dispatcher.ClientError, match=r"SuperNode \d+ is gone"),
+    ):
+        sender.send("query.capacity", RecordDict()).result(30)
 
 
 def test_a_users_model_with_dropout_repeats_and_its_buffers_are_no_drift(tmp_path):

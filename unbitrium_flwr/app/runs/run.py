@@ -18,7 +18,7 @@ from unbitrium_flwr.app.transport.hosting import Assignment, HostedClients
 from unbitrium_flwr.results.store import RunStore
 
 Row = dict[str, Any]
-_LONG_ROUND_SECONDS = 2.0
+_LONG_ROUND_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ class Run:
                     storing, ended = storer.submit(self._store_round, ended, scores), None
 
             while not self._is_over():
-                # Scoring fills the wait for Flower's next poll if it queues behind the
-                # training, but a long round should not wait that long to be stored.
+                # Behind the training, scoring fills the workers' wait for the slowest client
+                # and for the server, but a long round should not wait that long to be stored.
                 if ended is not None and ended.row.get("seconds", math.inf) > _LONG_ROUND_SECONDS:
                     store_ended()
                 ended = self._train_round(meanwhile=store_ended)

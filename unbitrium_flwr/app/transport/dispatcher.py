@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 
 ASSIGN_GPUS = 'Assign some with --federation-config "client-resources-num-gpus=0.25".'
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 0.25
+_ROLL_CALL_SECONDS = 5.0
 
 
 class ClientError(RuntimeError):
@@ -39,6 +40,7 @@ class Dispatcher:
         self._grid = grid
         self._outbox: SimpleQueue[tuple[Message, Future[RecordDict]]] = SimpleQueue()
         self._waiting: dict[str, Future[RecordDict]] = {}
+        self._addressees: dict[str, int] = {}
         self._lock = threading.Lock()
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -84,16 +86,20 @@ class Dispatcher:
 
     def _serve(self) -> None:
         try:
-            last_news, cost = time.monotonic(), 0.0
+            last_news = last_roll_call = time.monotonic()
+            cost = 0.0
             while not self._failure:
                 # A tenth of the silence so far, or less where asking costs next to nothing.
                 pause = min((time.monotonic() - last_news) / 10, 100 * cost)
                 pause = min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
                 pushed, began = self._push(pause), time.monotonic()
-                if self._pull() or pushed:
+                if (self._outbox.empty() and self._pull()) or pushed:
                     last_news = time.monotonic()
                 else:
                     cost = time.monotonic() - began
+                if began - last_roll_call > _ROLL_CALL_SECONDS:
+                    last_roll_call = began
+                    self._call_the_roll()
         except Exception as error:
             self.cancel(error)
         while not self._outbox.empty():
@@ -111,15 +117,24 @@ class Dispatcher:
         if not any(message_ids):
             raise ClientError(f"SuperNode {message.metadata.dst_node_id} is gone")
         self._waiting[message_ids[0]] = self._waiting.pop("unsent")
+        self._addressees[message_ids[0]] = message.metadata.dst_node_id
         return True
 
+    def _call_the_roll(self) -> None:
+        """Flower sends no error for a SuperNode that leaves with a message."""
+        present = set(self._grid.get_node_ids())
+        self._pull()  # It may have answered first.
+        for node in set(self._addressees.values()) - present:
+            raise ClientError(f"SuperNode {node} is gone")
+
     def _pull(self) -> bool:
-        if not self._waiting or not self._outbox.empty():
+        if not self._waiting:
             return False
         replies = list(self._grid.pull_messages(list(self._waiting)))
         for reply in replies:
             if reply.has_error():
                 raise ClientError(f"A client failed: {_last_words(reply.error.reason or '')}")
+            del self._addressees[reply.metadata.reply_to_message_id]
             self._waiting.pop(reply.metadata.reply_to_message_id).set_result(reply.content)
         return bool(replies)
 
