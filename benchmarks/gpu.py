@@ -1,7 +1,7 @@
-"""Time a round on one GPU: a study, stock Flower, and the ways in which kernels could be run.
+"""Time a round on one GPU: a study, stock Flower, a plain loop, and ways to take a step.
 
-Both get 4 workers on the GPU, 10 clients of 600 random images a round, and 10,000 to score.
-Stock Flower gets ready tensors, and is not asked to be deterministic.
+The first two get 4 workers on the GPU, 10 clients of 600 random images a round, and 10,000 to score.
+Stock Flower gets ready tensors, and it alone is not asked to be deterministic.
 
 Usage: python benchmarks/gpu.py [lenet cnn resnet18]
 """
@@ -115,11 +115,32 @@ def stock_round(name):
     return median(np.diff(ends)[2:])
 
 
+def plain_round(name):
+    """Return a round's seconds in one process, with the data and every model on the GPU."""
+    model = getattr(own_models, name)(None, 10).cuda()
+    (x, y), (tests, _) = ((x.cuda(), y.cuda()) for x, y in tensors())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def one_round():
+        start, states = copy.deepcopy(model.train().state_dict()), []
+        for client in range(COHORT):
+            model.load_state_dict(start)
+            for rows in (torch.randperm(ROWS, device="cuda") + ROWS * client).split(BATCH):
+                optimizer.zero_grad()
+                cross_entropy(model(x[rows] / 255), y[rows]).backward()
+                optimizer.step()
+            states.append(copy.deepcopy(model.state_dict()))
+        model.load_state_dict({key: sum(s[key] for s in states) / COHORT for key in start})
+        with torch.no_grad():
+            model.eval()
+            torch.cat([model(part / 255).argmax(1) for part in tests.split(250)]).cpu()
+
+    return median([seconds(one_round, 1) for _ in range(4)][1:])
+
+
 def step_times(name):
     """Return the milliseconds of one client's step, for each way to take it."""
-    from unbitrium_flwr.app.worker.devices import choose_device
-
-    model = getattr(own_models, name)(None, 10).to(choose_device("cuda", deterministic=True))
+    model = getattr(own_models, name)(None, 10).cuda()
     x, y = torch.rand(BATCH, 1, 28, 28).cuda(), torch.randint(10, (BATCH,)).cuda()
 
     def alone(net, bfloat16=False):
@@ -152,9 +173,10 @@ def step_times(name):
         f"vmap over {COHORT}": (together, COHORT),
         "CUDA graph": (recorded(), 1),
         "compiled": (alone(torch.compile(model)), 1),
+        "compiled with graphs": (alone(torch.compile(model, mode="reduce-overhead")), 1),
     }
     for title, (step, clients) in ways.items():
-        first, rest = (seconds(step, count) for count in (3, 50))
+        first, rest = (seconds(step, count) for count in (5, 50))
         yield f"{title} {rest / 50 / clients * 1e3:.2f} ms (warm-up {first:.1f} s)"
 
 
@@ -167,14 +189,17 @@ def seconds(step, count):
 
 
 def main(names):
+    from unbitrium_flwr.app.worker.devices import choose_device
+
+    choose_device("cuda", deterministic=True)
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     for name in names:
-        (study, model), (_, other) = ours(name), ours(name, workers=2)
+        (study, model), (alone, other) = ours(name), ours(name, workers=1)
+        print(f"{name}: a round {study:.2f} s, on one worker {alone:.2f} s")
+        print(f"  the same model on 1 and {WORKERS} workers: {model == other}")
+        print(f"  a plain loop {plain_round(name):.2f} s")
         flower = stock_round(name)
-        print(
-            f"{name}: a round {study:.2f} s, on stock Flower {flower:.2f} s, {flower / study:.1f}x"
-        )
-        print(f"  the same model on 2 and {WORKERS} workers: {model == other}")
+        print(f"  stock Flower {flower:.2f} s, {flower / study:.1f} times the study's")
         print("  a step:", ", ".join(step_times(name)), flush=True)
 
 

@@ -47,9 +47,9 @@ def lora(input_shape, num_classes):
     return news.build(input_shape, num_classes)
 
 
-def fashion_with_500_test_images(data_dir):
+def fashion_with_128_test_images(data_dir):
     data = load_dataset("fashion-mnist", data_dir)
-    return (data.train_inputs, data.train_labels), (data.test_inputs[:500], data.test_labels[:500])
+    return (data.train_inputs, data.train_labels), (data.test_inputs[:128], data.test_labels[:128])
 
 
 def tokens(data_dir):
@@ -60,4 +60,4 @@ def tokens(data_dir):
         ids = rng.integers(1000, 30_000, (rows, 48))
         return {"input_ids": ids, "attention_mask": np.ones_like(ids)}, rng.integers(4, size=rows)
 
-    return split(4000), split(500)
+    return split(3200), split(128)

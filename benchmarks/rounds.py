@@ -2,6 +2,7 @@
 
 The kernels are a bare loop over batches that are ready, on all cores at once: as the model is
 written, and with this package's convolutions. CPU time holds on a busy machine too.
+The large models get few rows, which makes the share of what is no kernel larger than in real use.
 
 Usage: python benchmarks/rounds.py --data-dir DIR [--bfloat16] [--compile] [WORKLOAD ...]
 """
@@ -29,14 +30,14 @@ from unbitrium_flwr.training.models.reusable import ReusableModel
 
 CORES, BATCH, TEST_BATCH = os.cpu_count(), 32, 250
 FASHION = {"dataset": "fashion-mnist", "num-clients": 100, "lr": 0.01}
-FEW_TESTS = FASHION | {"dataset": "own_models:fashion_with_500_test_images", "num-clients": 200}
+FEW_TESTS = FASHION | {"dataset": "own_models:fashion_with_128_test_images", "num-clients": 375}
 TOKENS = {"dataset": "own_models:tokens", "num-clients": 20, "optimizer": "adamw"}
 # Settings, clients a round, rows a client, test rows, and rounds to time.
 WORKLOADS = {
     "lenet": (FASHION, 10, 600, 10_000, 20),
-    "cnn": (FASHION, 10, 600, 10_000, 6),
-    "resnet18": (FEW_TESTS, CORES, 300, 500, 2),
-    "lora": (TOKENS, 2 * CORES, 200, 500, 3),
+    "cnn": (FASHION, 10, 600, 10_000, 4),
+    "resnet18": (FEW_TESTS, CORES, 160, 128, 2),
+    "lora": (TOKENS, CORES, 160, 128, 2),
 }
 
 
@@ -57,7 +58,8 @@ def kernels(name, fast, bfloat16=False, compiled=False):
         model.compile()
     kind = torch.optim.AdamW if "optimizer" in settings else torch.optim.SGD
     optimizer = kind([weight for weight in model.parameters() if weight.requires_grad], lr=1e-3)
-    inputs, tests, labels = batch(BATCH), batch(TEST_BATCH), torch.randint(4, (BATCH,))
+    scored = min(TEST_BATCH, test_rows)
+    inputs, tests, labels = batch(BATCH), batch(scored), torch.randint(4, (BATCH,))
 
     def step():
         optimizer.zero_grad()
@@ -69,7 +71,7 @@ def kernels(name, fast, bfloat16=False, compiled=False):
     training = typical(step) * cohort * rows / BATCH
     model.eval()
     scoring = typical(torch.no_grad()(lambda: call_model(model, tests, bfloat16=bfloat16)))
-    return training + scoring * test_rows / TEST_BATCH
+    return training + scoring * test_rows / scored
 
 
 def typical(call):
@@ -125,7 +127,7 @@ def clocks_after(study, folder, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data-dir", required=True)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=["cnn", "resnet18", "lora"])
     parser.add_argument("--bfloat16", action="store_true", help="also time that precision")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     arguments = parser.parse_args()
@@ -137,6 +139,9 @@ def main():
     for name in arguments.workloads:
         times = {}
         for title, variant in variants.items():
+            if name == "lora" and title == "Kernels":  # It has no convolutions.
+                times[title] = times["As written"]
+                continue
             with ProcessPoolExecutor(CORES) as pool:
                 cores = [pool.submit(kernels, name, *variant) for _ in range(CORES)]
                 times[title] = np.mean([core.result() for core in cores], axis=0) / [CORES, 1]
