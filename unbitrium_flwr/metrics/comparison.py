@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import repeat
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from unbitrium_flwr.metrics import kernel, npy, workers
 
 # Small arrays are cheap to do in float64. They include variances, which must stay positive.
 _SMALL = 2048
+_MOST_STACKED = 32
 _VALUES_PER_REPLY = 100  # as much memory as the round's bookkeeping takes
 
 
@@ -49,10 +52,9 @@ class Comparison:
 def compare(
     layers: Sequence[Layer],
     models: Sequence[Sequence[bytes]],
-    weights: Sequence[float] = (1.0,),
-    *,
-    average: bool = False,
-    give_up: bool = True,
+    weights: Sequence[float],
+    average: bool,
+    give_up: bool,
 ) -> Comparison:
     """Compare models, each a list of `.npy` bytes, with the layers' own values.
 
@@ -61,8 +63,8 @@ def compare(
     shares = np.array(weights, np.float64)
     shares /= shares.sum() or 1.0
     size, factors = sum(layer.size for layer in layers), shares.tolist()
-    # Two blocks are in use at a time. Sizes that ignore the machine make every run round alike.
-    room = max(size * 3 // 4 - _VALUES_PER_REPLY * len(models) // 2, size // 16)
+    # At most a model's worth of memory. Sizes that ignore the machine make every run round alike.
+    room = max(size * 4 // 5 - _VALUES_PER_REPLY * len(models) // 2, size // 8)
     block = min(max(room, _SMALL), workers.BLOCK)
     readers = [_Reader(layer, models, i, factors, average) for i, layer in enumerate(layers)]
     jobs = [(reader, s) for reader in readers for s in workers.spans(reader.layer.size, block)]
@@ -88,6 +90,12 @@ def compare(
     return found
 
 
+@cache
+def _limit(dtype: np.dtype) -> float:
+    """Return a norm below which no value leaves a type's range, or loses a whole number."""
+    return float(np.finfo(dtype).max) / 2 if dtype.kind == "f" else 2.0**50
+
+
 class _Reader:
     """One layer of every reply, read in place."""
 
@@ -104,9 +112,9 @@ class _Reader:
             models, shares = models[:1], [1.0]
         self._models, self._shares = models, shares
         self._header = npy.header_for(layer.dtype, layer.shape, layer.fortran)
-        self._dtype = np.empty(0, layer.dtype).real.dtype
-        self._work = np.dtype("f4" if self._dtype.char in "ef" and layer.size > _SMALL else "f8")
-        self._limit = float(np.finfo(self._dtype).max) / 2 if self._dtype.kind == "f" else 2.0**50
+        self._dtype = npy.real_dtype(layer.dtype)
+        self._work = "f4" if self._dtype.char in "ef" and layer.size > _SMALL else "f8"
+        self._limit = _limit(self._dtype)
         self.mean = npy.Draft(layer.dtype, layer.shape, layer.fortran) if average else None
 
     def norms(self, span: slice) -> np.ndarray:
@@ -126,14 +134,27 @@ class _Reader:
     def _rows(self, span: slice) -> Iterator[np.ndarray]:
         return (self._read(model[self._index], span) for model in self._models)
 
+    def _stacks(self) -> Iterator[np.ndarray]:
+        """Yield a small layer of several replies at a time, which spares NumPy calls."""
+        size, count = self.layer.size, min(kernel.ONE_CALL // self.layer.size, _MOST_STACKED)
+        for first in range(0, len(self._models), count):
+            group = [model[self._index] for model in self._models[first : first + count]]
+            if all(map(bytes.startswith, group, repeat(self._header))):
+                shape, steps = (len(group), size), (len(group[0]), self._dtype.itemsize)
+                yield np.ndarray(shape, self._dtype, b"".join(group), len(self._header), steps)
+            else:
+                yield from (self._read(data, slice(0, size)) for data in group)
+
     def _norms(self, span: slice) -> list[float]:
-        count, data = span.stop - span.start, self.layer.base
-        exact = np.zeros(count, self._work) if data is None else self._read(data, span)
+        out, data = self.mean and self.mean[span], self.layer.base
+        in_place = out is not None and out.dtype == self._work
+        update = out if in_place else np.zeros(span.stop - span.start, self._work)
+        exact = update.copy() if data is None else self._read(data, span)
         base = exact.astype(self._work, copy=False)
-        update = np.zeros(count, self._work) if self.mean or len(self._shares) > 1 else None
         size = kernel.quick_norm(base)
-        drifts = kernel.quick_drifts(base, self._rows(span), self._shares, update)
-        step = drifts[0] if update is None else kernel.quick_norm(update)
+        clients = self._stacks() if self.layer.size <= _SMALL else self._rows(span)
+        drifts = kernel.quick_drifts(base, clients, self._shares, update)
+        step = kernel.quick_norm(update)
         if not (math.isfinite(step + sum(drifts)) and size + max(drifts) < self._limit):
             broken = [
                 not size + drift < self._limit and kernel.is_broken(row.astype(self._dtype), base)
@@ -142,25 +163,27 @@ class _Reader:
             if any(broken):
                 return [math.nan, 0.0, *(math.nan if is_so else 0.0 for is_so in broken)]
             return self._carefully(span, exact)
-        if self.mean and update is not None:
-            out = self.mean[span]
-            mean = np.add(base, update, out if self._dtype.kind == "f" else update)
+        if out is not None:
+            mean = np.add(base, update, update)
             # Where the update all but erases the old values, their rounding would swamp the new.
             if step > 0.9 * size > 0 and np.abs(mean).max() < np.abs(base).max() / 16:
                 return self._carefully(span, exact)
-            if mean is not out:
-                out[:] = np.rint(mean)
+            if not in_place:
+                out[:] = mean if self._dtype.kind == "f" else np.rint(mean)
         return [size, step, *drifts]
 
     def _carefully(self, span: slice, base: np.ndarray) -> list[float]:
-        update = np.zeros(len(base))
-        drifts = kernel.careful_drifts(base, self._rows(span), self._shares, update)
+        """Do the block in float64 with scaled norms: slower, and right at any magnitude."""
+        first, drifts = next(self._rows(span)), []
+        mean, update, unanimous = np.zeros(len(base)), np.zeros(len(base)), np.ones(len(base), bool)
+        for values, share in zip(self._rows(span), self._shares, strict=True):
+            drift, moved = kernel.careful_drift(values, base)
+            drifts.append(drift)
+            unanimous &= values == first
+            if share:
+                mean += share * values.astype(np.float64)
+                update += share * moved
         if self.mean:
-            first = next(self._rows(span))
-            mean, unanimous = np.zeros(len(base)), np.ones(len(base), bool)
-            for values, share in zip(self._rows(span), self._shares, strict=True):
-                unanimous &= values == first
-                mean += share * values.astype(np.float64) if share else 0
             self.mean[span][:] = kernel.cast_values(mean, self._dtype)
             np.copyto(self.mean[span], first, casting="unsafe", where=unanimous)
         return [kernel.careful_norm(base), kernel.careful_norm(update), *drifts]

@@ -78,8 +78,12 @@ class ClientDriftNorm:
         if len(set(found.values())) < len(names):  # as tied weights are bound to give
             names = untied(untied(names, client, client_tensors, base), base, base_tensors, client)
             found = {name: found[name] for name in names}
-        drifts, sizes = zip(*found.values(), strict=True)
-        return math.hypot(*drifts) / (math.hypot(*sizes) or 1.0)
+        drift = size = 0.0
+        for name, (moved, length) in found.items():
+            if math.isnan(moved + length):
+                raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
+            drift, size = math.hypot(drift, moved), math.hypot(size, length)
+        return drift / (size or 1.0)
 
     @np.errstate(all="ignore")
     def _measure(self, names: list[str], client: Arrays, base: Arrays) -> dict[str, _Norms]:
@@ -98,29 +102,20 @@ class ClientDriftNorm:
                     f"but {theirs.dtype} of shape {theirs.shape} in the global model"
                 )
             if theirs.size <= workers.BLOCK and not is_complex:
-                found[name] = self._norms(name, ours.ravel(), theirs.ravel())
+                found[name] = kernel.pair_norms(ours.ravel(), theirs.ravel(), self.normalize)
                 continue
-            if ours.strides == theirs.strides:  # memory order: transposed or channels-last
+            if ours.strides == theirs.strides and not ours.flags.c_contiguous:  # as channels-last
                 axes = np.argsort(theirs.strides)[::-1]
                 ours, theirs = ours.transpose(axes), theirs.transpose(axes)
             found[name], values = (0.0, 0.0), values + theirs.size
             jobs += [(name, ours, theirs, span) for span in workers.spans(kernel.real_size(ours))]
         if jobs:
-            results = workers.map_jobs(lambda job: self._block_norms(*job), jobs, values)
+            results = workers.map_jobs(self._block_norms, jobs, values)
             for (name, *_), (drift, size) in zip(jobs, results, strict=True):
                 found[name] = math.hypot(found[name][0], drift), math.hypot(found[name][1], size)
         return found
 
-    def _block_norms(self, name: str, client: np.ndarray, base: np.ndarray, span: slice) -> _Norms:
-        return self._norms(name, kernel.real_span(client, span), kernel.real_span(base, span))
-
-    def _norms(self, name: str, client: np.ndarray, base: np.ndarray) -> _Norms:
-        if base.dtype.char not in "fd":
-            base = base.astype("f4" if base.dtype.char == "e" else "f8")
-        (drift,) = kernel.quick_drifts(base, (client,))
-        size = kernel.quick_norm(base) if self.normalize else 0.0
-        if not drift + size < math.inf:
-            if kernel.is_broken(client, base) or np.isnan(base).any():
-                raise ValueError(f"{name!r} holds NaN or infinite values, so it has no drift")
-            (drift,), size = kernel.careful_drifts(base, (client,)), kernel.careful_norm(base)
-        return drift, size if self.normalize else 0.0
+    def _block_norms(self, job: tuple[str, np.ndarray, np.ndarray, slice]) -> _Norms:
+        _, client, base, span = job
+        blocks = kernel.real_span(client, span), kernel.real_span(base, span)
+        return kernel.pair_norms(*blocks, self.normalize)

@@ -16,12 +16,11 @@ _TINY = 1e-14  # a smaller norm may have lost terms to underflow in float32
 
 def dot(left: np.ndarray, right: np.ndarray) -> float:
     """Return the dot product of two flat arrays of any length."""
+    if len(left) <= ONE_CALL:
+        return float(left.dot(right))
     whole = len(left) - len(left) % ONE_CALL
-    total = float(left[whole:].dot(right[whole:]))
-    if whole:
-        pieces = left[:whole].reshape(-1, 1, ONE_CALL) @ right[:whole].reshape(-1, ONE_CALL, 1)
-        total += sum(pieces.ravel().tolist())
-    return total
+    pieces = left[:whole].reshape(-1, 1, ONE_CALL) @ right[:whole].reshape(-1, ONE_CALL, 1)
+    return sum(pieces.ravel().tolist(), float(left[whole:].dot(right[whole:])))
 
 
 def quick_norm(values: np.ndarray) -> float:
@@ -31,18 +30,23 @@ def quick_norm(values: np.ndarray) -> float:
 
 
 def quick_drifts(
-    base: np.ndarray,
-    clients: Iterable[np.ndarray],
-    shares: Sequence[float] = (),
-    update: np.ndarray | None = None,
+    base: np.ndarray, clients: Iterable[np.ndarray], shares: Sequence[float], update: np.ndarray
 ) -> list[float]:
-    """Return the `quick_norm` of each client's update, and add their weighted sum to `update`."""
+    """Return the `quick_norm` of each client's update, and add their weighted sum to `update`.
+
+    Several clients may come as the rows of a matrix of at most ONE_CALL values.
+    """
     drifts: list[float] = []
     moved = None
     for values in clients:
-        moved = np.subtract(values, base, moved)
-        drifts.append(quick_norm(moved))
-        if update is not None:
+        if values.ndim == 2:
+            rows = values.astype(base.dtype)
+            rows -= base
+            update += np.dot(shares[len(drifts) : len(drifts) + len(rows)], rows)
+            drifts += map(quick_norm, rows)
+        else:
+            moved = np.subtract(values, base, moved)
+            drifts.append(quick_norm(moved))
             moved *= shares[len(drifts) - 1]
             update += moved
     return drifts
@@ -55,20 +59,21 @@ def careful_norm(values: np.ndarray) -> float:
     return largest and largest * math.sqrt(np.square(values / largest).sum())
 
 
-def careful_drifts(
-    base: np.ndarray,
-    clients: Iterable[np.ndarray],
-    shares: Sequence[float] = (),
-    update: np.ndarray | None = None,
-) -> list[float]:
-    """Do as `quick_drifts`, slowly but at any magnitude, leaving out a mask of -inf in `base`."""
-    drifts, finite = [], np.isfinite(base)
-    for client, values in enumerate(clients):
-        moved = np.subtract(values, base, out=np.zeros(len(base)), where=finite, dtype="f8")
-        drifts.append(math.inf if np.isinf(moved).any() else careful_norm(moved))
-        if update is not None and shares[client]:
-            update += shares[client] * moved
-    return drifts
+def careful_drift(client: np.ndarray, base: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return an update's norm and the update, at any magnitude and with 0 under a mask of -inf."""
+    moved = np.subtract(client, base, out=np.zeros(len(base)), where=np.isfinite(base), dtype="f8")
+    return math.inf if np.isinf(moved).any() else careful_norm(moved), moved
+
+
+def pair_norms(client: np.ndarray, base: np.ndarray, sized: bool = True) -> tuple[float, float]:
+    """Return the norms of one client's update and, if `sized`, of `base`; NaN for a broken one."""
+    if base.dtype.char not in "fd":
+        base = base.astype("f4" if base.dtype.char == "e" else "f8")
+    drift, size = quick_norm(client - base), quick_norm(base) if sized else 0.0
+    if drift + size < math.inf:
+        return drift, size
+    drift = math.nan if is_broken(client, base) else careful_drift(client, base)[0]
+    return drift, math.nan if np.isnan(base).any() else careful_norm(base) if sized else 0.0
 
 
 def is_broken(client: np.ndarray, base: np.ndarray) -> bool:
@@ -79,7 +84,7 @@ def is_broken(client: np.ndarray, base: np.ndarray) -> bool:
 def finite_update(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     """Subtract in at least float32, with 0 under a mask of -inf."""
     update = np.subtract(new, old, dtype=np.promote_types(new.dtype, np.float32))
-    if not math.isfinite(update.dot(update)):  # the quickest look; its rounding does not matter
+    if not math.isfinite(dot(update, update)):  # quicker than a look at each value
         update[~np.isfinite(update)] = 0
     return update
 
@@ -94,8 +99,13 @@ def real_span(array: np.ndarray, span: slice) -> np.ndarray:
         first = span.start // row
         array = np.ascontiguousarray(array[first : -(-span.stop // row)])
         span = slice(span.start - first * row, span.stop - first * row)
+    return real_values(array)[span]
+
+
+def real_values(array: np.ndarray) -> np.ndarray:
+    """Return all values in C order, a complex number counting as two."""
     flat = array.ravel()
-    return (flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat)[span]
+    return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 
 
 def real_size(array: np.ndarray) -> int:

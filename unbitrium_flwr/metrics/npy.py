@@ -80,13 +80,18 @@ def encode(array: np.ndarray) -> bytes:
     return b"".join((header_for(array.dtype, array.shape), array.ravel().data))
 
 
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the type of a complex type's parts, or any other type itself."""
+    return np.empty(0, dtype).real.dtype if dtype.kind == "c" else dtype
+
+
 class Draft:
     """An `.npy` file whose real numbers are filled in place, a span at a time."""
 
     def __init__(self, dtype: np.dtype, shape: tuple[int, ...], fortran: bool = False) -> None:
         header = header_for(dtype, shape, fortran)
         size = len(header) + math.prod(shape) * dtype.itemsize
-        self._real, self._offset = np.empty(0, dtype).real.dtype, len(header)
+        self._real, self._offset = real_dtype(dtype), len(header)
         self._file = BytesIO(bytes(size))
         self._file.write(header)
         if size > _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -61,25 +61,24 @@ class DriftSummary:
         `shares` (the p_k, equal by default) and `step_norm` (the norm of the average
         update) are needed only for the dissimilarity.
         """
-        values = np.asarray(drifts, dtype=np.float64)
-        largest = float(values.max()) if values.size else math.nan
-        if not (largest < math.inf and values.min() >= 0):
+        values = np.asarray(drifts, dtype=np.float64).tolist()
+        if not (values and all(0 <= value < math.inf for value in values)):
             raise ValueError("Expected at least one drift, and all finite and 0 or more")
-        # A power of two scales exactly, and keeps the squares in range.
-        scale = math.ldexp(0.5, math.frexp(largest)[1])
-        scaled, count = values / scale, len(values)
-        centre = float(scaled.sum()) / count
-        mean = centre * scale
-        dissimilarity = None
+        # A power of two scales exactly, and keeps the sums in range.
+        count, scale = len(values), math.ldexp(0.5, math.frexp(max(values))[1])
+        scaled = [value / scale for value in values]
+        centre = math.fsum(scaled) / count
+        mean, dissimilarity = centre * scale, None
         if step_norm:
-            weights = 1 / count if shares is None else shares
-            ratio = math.sqrt((weights * scaled**2).sum()) * scale / step_norm
+            weights = [1 / count] * count if shares is None else np.asarray(shares).tolist()
+            square = sum([p * value * value for p, value in zip(weights, scaled, strict=True)])
+            ratio = math.sqrt(square) * scale / step_norm
             dissimilarity = _finite(max(1.0, ratio * ratio))
         return cls(
             clients=count,
             mean=mean,
-            max=largest,
-            std=math.sqrt(((scaled - centre) ** 2).sum() / count) * scale,
+            max=max(values),
+            std=math.dist(scaled, [centre] * count) / math.sqrt(count) * scale,
             global_norm=global_norm,
             severity=Severity.of(mean / global_norm, edges) if global_norm else None,
             dissimilarity=dissimilarity,

@@ -10,7 +10,7 @@ import numpy as np
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
 
-BLOCK = 2**17
+BLOCK = 2**18
 """Values in a block: few enough to stay in cache, and enough to make up for taking the GIL."""
 
 _MAX_WORKERS = 4  # more would queue for the GIL and the memory bus

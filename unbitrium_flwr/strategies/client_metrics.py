@@ -44,7 +44,7 @@ def _mean(pairs: Sequence[tuple[float, float]]) -> float:
 def number(metrics: Mapping[str, Any], *keys: str) -> float | None:
     """Return the first of the named metrics that there is, if it is a finite number."""
     for key in keys:
-        if (value := metrics.get(key)) is not None:
+        if key in metrics and (value := metrics[key]) is not None:
             return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
     return None
 

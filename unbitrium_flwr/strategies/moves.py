@@ -7,9 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from unbitrium_flwr.control.harm import Move
-from unbitrium_flwr.metrics import npy
-from unbitrium_flwr.metrics.comparison import Layer, compare
-from unbitrium_flwr.metrics.kernel import careful_norm, quick_norm, real_span
+from unbitrium_flwr.metrics import kernel, npy
+from unbitrium_flwr.metrics.comparison import Layer
 from unbitrium_flwr.metrics.workers import map_blocks
 from unbitrium_flwr.strategies.screening import Model, SentModel
 
@@ -20,8 +19,11 @@ _ROUNDING = 2e-6  # that local steps in float32 leave on a weight which only dec
 def layers_between(start: SentModel, result: Model, measured: Collection[str]) -> list[Layer]:
     """Describe a result's numeric arrays, paired with the model's where they are alike."""
     layers = []
-    for name, array in SentModel(result).arrays.items():
-        old = start.arrays.get(name)
+    for name, data in result.items():
+        try:
+            array, old = npy.read_header(data), start.arrays.get(name)
+        except ValueError:
+            continue
         alike = old is not None and (old.shape, old.dtype.kind) == (array.shape, array.dtype.kind)
         base, dtype = start.tensors[name] if alike else None, array.dtype.newbyteorder("=")
         layers.append(Layer(name, dtype, array.shape, base, measured=alike and name in measured))
@@ -30,22 +32,37 @@ def layers_between(start: SentModel, result: Model, measured: Collection[str]) -
 
 def measure_move(layers: Sequence[Layer], result: Model) -> Move:
     """Return the move from the layers' own values to the result."""
-    found = compare(layers, [[result[layer.name] for layer in layers]])
-    length = math.inf if found.broken else float(found.drifts[0])
-    return Move(norm=found.global_norm, length=length, new_norm=found.global_norm)
+    length, norm = _norms([layer for layer in layers if layer.measured], result)
+    others = [layer for layer in layers if not layer.measured and layer.dtype.kind in "fc"]
+    if math.isnan(length + _norms(others, result)[0]):
+        length = math.inf
+    return Move(norm=norm, length=length, new_norm=norm)
 
 
 def look_closer(move: Move, layers: Sequence[Layer], result: Model, mean: Model) -> Move:
     """Add what only a suspected move needs: the new norm, and how much of each matrix learns."""
     layers = [layer for layer in layers if layer.measured]
-    arrays = (npy.view(result[layer.name]).ravel("K") for layer in layers)
-    norms = map_blocks(_norm, [(real_span(a, slice(None)),) for a in arrays])
-    return replace(move, new_norm=math.hypot(*norms), moving=_moving(layers, mean))
+    with np.errstate(all="ignore"):
+        new_norm = math.hypot(*[_norm(_values(result[layer.name])) for layer in layers])
+        return replace(move, new_norm=new_norm, moving=_moving(layers, mean))
+
+
+def _values(data: bytes) -> np.ndarray:
+    return kernel.real_values(npy.view(data))
+
+
+def _norms(layers: Sequence[Layer], result: Model) -> tuple[float, float]:
+    """Return the norms of the move and of the old values; NaN first if the result is broken."""
+    pairs = ((_values(result[layer.name]), layer.base) for layer in layers)
+    groups = [(new, _values(old) if old else np.zeros_like(new)) for new, old in pairs]
+    found = map_blocks(kernel.pair_norms, groups)
+    sizes = (size for _, size in found if not math.isnan(size))
+    return math.hypot(*(length for length, _ in found)), math.hypot(*sizes)
 
 
 def _norm(values: np.ndarray) -> float:
-    length = quick_norm(values if values.dtype.char in "fd" else values.astype(np.float64))
-    return length if math.isfinite(length) else careful_norm(values)
+    length = kernel.quick_norm(values.astype(np.promote_types(values.dtype, "f4"), copy=False))
+    return length if math.isfinite(length) else kernel.careful_norm(values)
 
 
 def _moving(layers: Sequence[Layer], after: Mapping[str, bytes]) -> tuple[float, ...]:
@@ -55,14 +72,11 @@ def _moving(layers: Sequence[Layer], after: Mapping[str, bytes]) -> tuple[float,
     if len(matrices) < 2 or not biases_move:
         return ()
     counts = []
-    with np.errstate(all="ignore"):
-        for layer in matrices:
-            every = slice(None, None, layer.size // _SAMPLE | 1)
-            old, new = (
-                npy.view(data or b"").flat[every] for data in (layer.base, after[layer.name])
-            )
-            change = np.abs(new / old)
-            decay = np.sort(change)[len(change) // 2]
-            still = (new == old) | (np.abs(change - decay) <= _ROUNDING)
-            counts.append(layer.size * (1 - np.count_nonzero(still) / len(still)))
+    for layer in matrices:
+        every = slice(None, None, layer.size // _SAMPLE | 1)
+        old, new = (npy.view(d or b"").ravel()[every] for d in (layer.base, after[layer.name]))
+        change = np.abs(new / old)
+        decay = np.sort(change)[len(change) // 2]
+        still = (new == old) | (np.abs(change - decay) <= _ROUNDING)
+        counts.append(layer.size * (1 - np.count_nonzero(still) / len(still)))
     return tuple(map(float, counts))

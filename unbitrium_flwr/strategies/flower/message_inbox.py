@@ -26,7 +26,10 @@ class MessageInbox:
                 failed.append(message)
                 continue
             found = records_of(message.content, MetricRecord)
-            metrics = {name: value for key in sorted(found) for name, value in found[key].items()}
+            if len(found) == 1:  # a copy for each of many clients could outweigh a small model
+                (metrics,) = found.values()
+            else:
+                metrics = {name: v for key in sorted(found) for name, v in found[key].items()}
             weight = metrics.get(self._inner.weight_key)
             self.replies.append(Reply(message, message.metadata.src_node_id, weight, metrics))
         self.failed = records.canonical_order(failed)
@@ -45,8 +48,12 @@ class MessageInbox:
             if key in found:
                 names, arrays = tuple(found[key]), found.pop(key).values()
                 reply.names = sent.names if names == sent.names else names
-                reply.tensors = [a.data if a.stype == NUMPY_STYPE else a.data[-64:] for a in arrays]
-                reply.labelled_numpy = {a.stype for a in arrays} <= {NUMPY_STYPE}
+                reply.tensors = tuple([a.data for a in arrays if a.stype == NUMPY_STYPE])
+                if len(reply.tensors) < len(names):
+                    reply.labelled_numpy = False
+                    reply.tensors = [
+                        a.data if a.stype == NUMPY_STYPE else a.data[-64:] for a in arrays
+                    ]
             if found:
                 reply.other_arrays = sorted(
                     (f"{key}/{name}", array.data)

@@ -106,7 +106,7 @@ def layers_of(sent: SentModel, form: Form, replies: Sequence[Reply]) -> list[Lay
         # The mean of whole numbers is no whole number, unless they count something.
         if not base and dtype.kind in "biu" and first.nbytes > first.dtype.itemsize:
             dtype = np.dtype(np.float64)
-        fortran = all(npy.read_header(reply.tensors[index]).fortran for reply in replies)
+        fortran = first.fortran and all(npy.read_header(r.tensors[index]).fortran for r in replies)
         layers.append(Layer(name, dtype.newbyteorder("="), first.shape, base, fortran))
     return layers
 

@@ -131,7 +131,7 @@ def _compare(
     give_up = True
     while left := usable(replies):
         models, weights = [r.tensors for r in left], [r.weight for r in left]
-        found = compare(layers, models, weights, average=average, give_up=give_up)
+        found = compare(layers, models, weights, average, give_up)
         for client, name in found.broken.items():
             left[client].reject(f"{quoted(name)} holds NaN or infinite values", diverged=True)
         if not found.broken:
