@@ -1,10 +1,11 @@
 """One pass over clients' models that finds broken ones, measures drift and averages them."""
 
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import repeat
+from itertools import batched, repeat
 
 import numpy as np
 
@@ -39,8 +40,8 @@ class Comparison:
     If any client is `broken`, the rest means nothing.
     """
 
-    drifts: np.ndarray
-    shares: np.ndarray
+    shares: Sequence[float]
+    drifts: Sequence[float] = ()
     broken: dict[int, str] = field(default_factory=dict)  # the first array that is not finite
     global_norm: float = 0.0
     step_norm: float = 0.0
@@ -60,32 +61,29 @@ def compare(
 
     With `give_up`, the pass ends at the first block that holds a broken value.
     """
-    shares = np.array(weights, np.float64)
-    shares /= shares.sum() or 1.0
-    size, factors = sum(layer.size for layer in layers), shares.tolist()
+    weight, size = math.fsum(weights) or 1.0, sum([layer.size for layer in layers])
+    shares = [own / weight for own in weights]
     # At most a model's worth of memory. Sizes that ignore the machine make every run round alike.
     room = max(size * 4 // 5 - _VALUES_PER_REPLY * len(models) // 2, size // 8)
     block = min(max(room, _SMALL), workers.BLOCK)
-    readers = [_Reader(layer, models, i, factors, average) for i, layer in enumerate(layers)]
+    readers = [_Reader(layer, models, i, shares, average) for i, layer in enumerate(layers)]
     jobs = [(reader, s) for reader in readers for s in workers.spans(reader.layer.size, block)]
 
-    found, total = Comparison(np.zeros(0), shares), np.zeros(len(models) + 2)
+    found, total = Comparison(shares), array("d", [0.0] * (len(models) + 2))
+    in_layer: Sequence[float] = ()
     results = workers.map_jobs(lambda job: job[0].norms(job[1]), jobs, size)
     for (reader, span), lengths in zip(jobs, results, strict=True):
         layer = reader.layer
         if math.isnan(lengths[0]):
-            broken = np.flatnonzero(np.isnan(lengths[2:])).tolist()
+            broken = [client for client, drift in enumerate(lengths[2:]) if math.isnan(drift)]
             found.broken = dict.fromkeys(broken, layer.name) | found.broken
             if give_up:
                 return found
-        if not span.start:
-            in_layer = lengths
-        else:
-            np.hypot(in_layer, lengths, out=in_layer)
+        in_layer = array("d", map(math.hypot, in_layer, lengths)) if span.start else lengths
         if layer.measured and span.stop == layer.size:
-            np.hypot(total, in_layer, out=total)
-            found.layer_means[layer.name] = float(np.add.reduce(in_layer[2:] / len(models)))
-    found.global_norm, found.step_norm, found.drifts = float(total[0]), float(total[1]), total[2:]
+            total = array("d", map(math.hypot, total, in_layer))
+            found.layer_means[layer.name] = sum([drift / len(models) for drift in in_layer[2:]])
+    found.global_norm, found.step_norm, found.drifts = total[0], total[1], total[2:]
     found.average = {r.layer.name: r.mean.finish() for r in readers if r.mean}
     return found
 
@@ -117,13 +115,13 @@ class _Reader:
         self._limit = _limit(self._dtype)
         self.mean = npy.Draft(layer.dtype, layer.shape, layer.fortran) if average else None
 
-    def norms(self, span: slice) -> np.ndarray:
+    def norms(self, span: slice) -> Sequence[float]:
         """Average a block; return the norms of its global values, mean update and each update.
 
         If clients are broken, the first norm and theirs are NaN.
         """
         lengths = self._norms(span)
-        return np.array(lengths + lengths[-1:] * (self._clients - len(self._models)))
+        return array("d", lengths + lengths[-1:] * (self._clients - len(self._models)))
 
     def _read(self, data: bytes, span: slice) -> np.ndarray:
         if data.startswith(self._header):
@@ -137,8 +135,8 @@ class _Reader:
     def _stacks(self) -> Iterator[np.ndarray]:
         """Yield a small layer of several replies at a time, which spares NumPy calls."""
         size, count = self.layer.size, min(kernel.ONE_CALL // self.layer.size, _MOST_STACKED)
-        for first in range(0, len(self._models), count):
-            group = [model[self._index] for model in self._models[first : first + count]]
+        for models in batched(self._models, count):
+            group = [model[self._index] for model in models]
             if all(map(bytes.startswith, group, repeat(self._header))):
                 shape, steps = (len(group), size), (len(group[0]), self._dtype.itemsize)
                 yield np.ndarray(shape, self._dtype, b"".join(group), len(self._header), steps)

@@ -19,8 +19,8 @@ def dot(left: np.ndarray, right: np.ndarray) -> float:
     if len(left) <= ONE_CALL:
         return float(left.dot(right))
     whole = len(left) - len(left) % ONE_CALL
-    pieces = left[:whole].reshape(-1, 1, ONE_CALL) @ right[:whole].reshape(-1, ONE_CALL, 1)
-    return sum(pieces.ravel().tolist(), float(left[whole:].dot(right[whole:])))
+    pieces = np.vecdot(left[:whole].reshape(-1, ONE_CALL), right[:whole].reshape(-1, ONE_CALL))
+    return sum(pieces.tolist(), float(left[whole:].dot(right[whole:])))
 
 
 def quick_norm(values: np.ndarray) -> float:
@@ -43,7 +43,8 @@ def quick_drifts(
             rows = values.astype(base.dtype)
             rows -= base
             update += np.dot(shares[len(drifts) : len(drifts) + len(rows)], rows)
-            drifts += map(quick_norm, rows)
+            lengths = list(map(math.sqrt, np.vecdot(rows, rows).tolist()))
+            drifts += lengths if min(lengths) >= _TINY else map(quick_norm, rows)
         else:
             moved = np.subtract(values, base, moved)
             drifts.append(quick_norm(moved))

@@ -4,7 +4,6 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from enum import IntEnum
-from itertools import pairwise
 
 BAND_EDGES = (0.01, 0.1, 0.5, 1.0)
 """The relative drift at which Low, Moderate, High and Severe begin."""
@@ -20,7 +19,7 @@ _ACTIONS = (
 
 def check_edges(edges: Sequence[float]) -> tuple[float, ...]:
     """Return the band edges as a tuple, or raise ValueError if they make no table."""
-    if len(edges) != len(BAND_EDGES) or not all(a < b for a, b in pairwise((0, *edges, math.inf))):
+    if len(edges) != 4 or not 0 < edges[0] < edges[1] < edges[2] < edges[3] < math.inf:
         raise ValueError(f"Band edges must be 4 positive, finite, rising numbers, got {edges!r}")
     return tuple(edges)
 

@@ -51,7 +51,7 @@ class DriftSummary:
         drifts: Sequence[float] | np.ndarray,
         global_norm: float,
         *,
-        shares: np.ndarray | None = None,
+        shares: Sequence[float] | np.ndarray | None = None,
         step_norm: float = 0.0,
         layers: Mapping[str, float] | None = None,
         edges: Sequence[float] = BAND_EDGES,
@@ -61,7 +61,7 @@ class DriftSummary:
         `shares` (the p_k, equal by default) and `step_norm` (the norm of the average
         update) are needed only for the dissimilarity.
         """
-        values = np.asarray(drifts, dtype=np.float64).tolist()
+        values = list(map(float, drifts))
         if not (values and all(0 <= value < math.inf for value in values)):
             raise ValueError("Expected at least one drift, and all finite and 0 or more")
         # A power of two scales exactly, and keeps the sums in range.
@@ -70,7 +70,7 @@ class DriftSummary:
         centre = math.fsum(scaled) / count
         mean, dissimilarity = centre * scale, None
         if step_norm:
-            weights = [1 / count] * count if shares is None else np.asarray(shares).tolist()
+            weights = [1 / count] * count if shares is None else map(float, shares)
             square = sum([p * value * value for p, value in zip(weights, scaled, strict=True)])
             ratio = math.sqrt(square) * scale / step_norm
             dissimilarity = _finite(max(1.0, ratio * ratio))

@@ -3,12 +3,10 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from itertools import batched
+from typing import Any
 
 import numpy as np
-
-_Job = TypeVar("_Job")
-_Result = TypeVar("_Result")
 
 BLOCK = 2**18
 """Values in a block: few enough to stay in cache, and enough to make up for taking the GIL."""
@@ -31,26 +29,22 @@ def worker_count(values: int) -> int:
     return min(values // _VALUES_PER_WORKER, cores or 1, _MAX_WORKERS)
 
 
-def map_jobs(
-    run: Callable[[_Job], _Result], jobs: Sequence[_Job], values: int
-) -> Iterator[_Result]:
+def map_jobs[J, R](run: Callable[[J], R], jobs: Sequence[J], values: int) -> Iterator[R]:
     """Yield the results in order, of jobs that cover a model of that many values."""
     if (workers := worker_count(values)) == 1:
         yield from map(run, jobs)
         return
-    errors = np.geterr()
-    with ThreadPoolExecutor(workers, initializer=lambda: np.seterr(**errors)) as pool:
-        lots = spans(len(jobs), _JOBS_PER_LOT)
-        for results in pool.map(lambda lot: list(map(run, jobs[lot])), lots):
+    with ThreadPoolExecutor(workers, initializer=lambda: np.seterr(all="ignore")) as pool:
+        for results in pool.map(lambda lot: list(map(run, lot)), batched(jobs, _JOBS_PER_LOT)):
             yield from results
 
 
-def map_blocks(run: Callable[..., _Result], groups: Iterable[Sequence[Any]]) -> list[_Result]:
+@np.errstate(all="ignore")
+def map_blocks[R](run: Callable[..., R], groups: Iterable[Sequence[Any]]) -> list[R]:
     """Call `run` on like blocks of each group's flat arrays, or of None in an array's place."""
-    jobs = [(group, span) for group in groups for span in spans(len(group[0]))]
-
-    def run_on_blocks(job: tuple[Sequence[Any], slice]) -> _Result:
-        return run(*[None if array is None else array[job[1]] for array in job[0]])
-
-    with np.errstate(all="ignore"):
-        return list(map_jobs(run_on_blocks, jobs, sum(s.stop - s.start for _, s in jobs)))
+    jobs = [
+        [None if array is None else array[span] for array in group]
+        for group in groups
+        for span in spans(len(group[0]))
+    ]
+    return list(map_jobs(lambda blocks: run(*blocks), jobs, sum([len(job[0]) for job in jobs])))

@@ -38,13 +38,13 @@ def aggregate(
     if len(replies) < inner.fewest_replies:
         return skip(server_round, inner, inbox, "the strategy needs more usable replies")
     rest, average = _rest_of(start, screened), screened.average or {}
-    kinds = statistics(start.arrays) if rest and not inner.plain_average else {}
-    if inner.plain_average or optimisers.can_step(inner, rest, average, kinds):
+    plain = inner.plain_average
+    kinds = statistics(start.arrays) if rest and not plain else {}
+    step = None if plain else optimisers.own_step(inner, rest, average, kinds)
+    if plain or step:
         if (metrics := inbox.client_metrics(replies)) is None:
             return Aggregate(None, {}, "the strategy does not accept failures")
-        if not inner.plain_average:
-            average = optimisers.take_step(inner, server_round, rest, average, kinds)
-        return Aggregate(rest | average, metrics)
+        return Aggregate(step(server_round) if step else rest | average, metrics)
     inner.start_momentum(start.arrays)
     if strict:
         return _by_flower(server_round, inner, inbox, screened, rest, kinds)

@@ -9,6 +9,7 @@ from unbitrium_flwr.strategies.reporting import Reporter
 from unbitrium_flwr.strategies.screening.reply import Reply, held_by_most
 
 _LOSS_KEYS = ("train-loss", "train_loss", "loss")
+_REAL = (int, float)
 
 
 def finite_means(reports: Iterable[tuple[float, Mapping[str, Any]]]) -> dict[str, Any]:
@@ -28,6 +29,8 @@ def finite_means(reports: Iterable[tuple[float, Mapping[str, Any]]]) -> dict[str
 
 def _mean_of_usual_shape(pairs: list[tuple[float, Any]]) -> float | list[float]:
     lengths = [len(value) if type(value) is list else -1 for _, value in pairs]
+    if max(lengths) < 0:
+        return _mean(pairs)
     usual = max(sorted(set(lengths)), key=lengths.count)
     pairs = [pair for pair, length in zip(pairs, lengths, strict=True) if length == usual]
     if usual < 0:
@@ -45,7 +48,7 @@ def number(metrics: Mapping[str, Any], *keys: str) -> float | None:
     """Return the first of the named metrics that there is, if it is a finite number."""
     for key in keys:
         if key in metrics and (value := metrics[key]) is not None:
-            return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
+            return float(value) if isinstance(value, _REAL) and math.isfinite(value) else None
     return None
 
 

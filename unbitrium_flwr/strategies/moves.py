@@ -34,7 +34,7 @@ def measure_move(layers: Sequence[Layer], result: Model) -> Move:
     """Return the move from the layers' own values to the result."""
     length, norm = _norms([layer for layer in layers if layer.measured], result)
     others = [layer for layer in layers if not layer.measured and layer.dtype.kind in "fc"]
-    if math.isnan(length + _norms(others, result)[0]):
+    if math.isnan(length) or (others and math.isnan(_norms(others, result)[0])):
         length = math.inf
     return Move(norm=norm, length=length, new_norm=norm)
 

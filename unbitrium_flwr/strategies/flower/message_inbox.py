@@ -32,7 +32,7 @@ class MessageInbox:
                 metrics = {name: v for key in sorted(found) for name, v in found[key].items()}
             weight = metrics.get(self._inner.weight_key)
             self.replies.append(Reply(message, message.metadata.src_node_id, weight, metrics))
-        self.failed = records.canonical_order(failed)
+        self.failed = failed and records.canonical_order(failed)
         self.errors = [m.error.reason or f"error code {m.error.code}" for m in self.failed]
         self.result: ArrayRecord | None = None  # as the inner strategy returned it
         self._model_key = ""

@@ -5,7 +5,7 @@ so that either code can take the next step.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -19,25 +19,31 @@ from unbitrium_flwr.strategies.flower import records
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.screening import Model
 
-
-def can_step(inner: Inner, start: Model, average: Model, statistics: Collection[str]) -> bool:
-    """Say whether `take_step` gives what Flower would: for its own code, in 32 or 64 bits."""
-    if _kind(inner) is None:
-        return False
-    current = _current(inner, start)
-    trained = {n: npy.read_header(data) for n, data in average.items() if n not in statistics}
-    return current.keys() == start.keys() >= trained.keys() and all(
-        mean.dtype.char in "fd" and mean.shape == current[name].shape
-        for name, mean in trained.items()
-    )
+type _Arrays = dict[str, np.ndarray]
 
 
-def take_step(
-    inner: Inner, server_round: int, start: Model, average: Model, statistics: Collection[str]
-) -> Model:
-    """Return the next model. Statistics get their average, and what no client returned stays."""
-    strategy, kind, current = inner.strategy, _kind(inner), _current(inner, start)
+def own_step(
+    inner: Inner, start: Model, average: Model, statistics: Collection[str]
+) -> Callable[[int], Model] | None:
+    """Return a call that takes a round's step, if it gives what Flower's code would.
+
+    Statistics get their average, and what no client returned stays.
+    """
+    if (kind := _kind(inner)) is None:
+        return None
+    current = _current(inner, kind, start)
     means = {name: npy.view(data) for name, data in average.items() if name not in statistics}
+    fits = current.keys() == start.keys() >= means.keys() and all(
+        mean.dtype.char in "fd" and mean.shape == current[name].shape
+        for name, mean in means.items()
+    )
+    return partial(_step, inner, kind, current, means, start | average) if fits else None
+
+
+def _step(
+    inner: Inner, kind: str, current: _Arrays, means: _Arrays, model: Model, server_round: int
+) -> Model:
+    strategy = inner.strategy
     if kind != "FedAvgM":
         state = [_state(inner, name, current, means) for name in ("m_t", "v_t")]
         run = partial(_adaptive, strategy, kind, server_round)
@@ -55,7 +61,7 @@ def take_step(
             for name, mean in means.items()
         ),
     )
-    model = start | average | {name: draft.finish() for name, draft in drafts.items()}
+    model |= {name: draft.finish() for name, draft in drafts.items()}
     _set_current(inner, kind, model)
     return model
 
@@ -74,7 +80,7 @@ def _with_momentum(
 
 def _adaptive(
     strategy: Any,
-    kind: str | None,
+    kind: str,
     server_round: int,
     mean: np.ndarray,
     old: np.ndarray,
@@ -104,15 +110,15 @@ def _adaptive(
 
 def _kind(inner: Inner) -> str | None:
     """Name the optimiser, if the strategy is one and no user's code has a part in its step."""
-    if len(inner.chain) > 1 or not inner.needs_only_average or not inner.optimises:
+    if len(inner.chain) > 1 or not (inner.optimises and inner.flowers_own):
         return None
     kinds = [kind for kind in ("FedAvgM", "FedAdam", "FedYogi", "FedAdagrad") if inner.has(kind)]
     return kinds[0] if len(kinds) == 1 and inner.is_flowers("_compute_deltat_and_mt") else None
 
 
-def _current(inner: Inner, start: Model) -> dict[str, np.ndarray]:
+def _current(inner: Inner, kind: str, start: Model) -> _Arrays:
     """Return the model that the optimiser moves, which need not be the one that was sent."""
-    strategy, kind = inner.strategy, _kind(inner)
+    strategy = inner.strategy
     if not inner.fit_api:
         held = strategy.current_arrays or {}
         return {n: records.view_array(a) for n, a in held.items()} if kind == "FedAvgM" else held
@@ -123,7 +129,7 @@ def _current(inner: Inner, start: Model) -> dict[str, np.ndarray]:
     return dict(zip(start, arrays, strict=True)) if len(arrays) == len(start) else {}
 
 
-def _set_current(inner: Inner, kind: str | None, model: Model) -> None:
+def _set_current(inner: Inner, kind: str, model: Model) -> None:
     strategy = inner.strategy
     if kind != "FedAvgM":
         if inner.fit_api:
@@ -134,9 +140,7 @@ def _set_current(inner: Inner, kind: str | None, model: Model) -> None:
         strategy.current_arrays = records.to_record(model)
 
 
-def _state(
-    inner: Inner, attribute: str, current: dict[str, np.ndarray], means: dict[str, np.ndarray]
-) -> dict[str, np.ndarray]:
+def _state(inner: Inner, attribute: str, current: _Arrays, means: _Arrays) -> _Arrays:
     """Return a moment's arrays by name, after making sure that they can be changed in place."""
     held = getattr(inner.strategy, attribute) or []
     state = dict(held if isinstance(held, dict) else zip(current, held, strict=False))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, RecordDict
@@ -12,7 +12,6 @@ from unbitrium_flwr.strategies.screening.reply import by_content, spelled_out
 
 NUMPY_STYPE = "numpy.ndarray"
 
-_Record = TypeVar("_Record")
 _dtype_name = lru_cache(maxsize=64)(str)  # NumPy takes microseconds to name a type
 
 
@@ -58,7 +57,7 @@ def other_values(content: RecordDict) -> str:
     )
 
 
-def records_of(content: RecordDict, kind: type[_Record]) -> dict[str, _Record]:
+def records_of[R](content: RecordDict, kind: type[R]) -> dict[str, R]:
     """Return the records of one kind; `RecordDict.array_records` takes many times as long."""
     items: Iterable[tuple[str, Any]] = content.items()
     # isinstance is slow on abstract classes, which records are.

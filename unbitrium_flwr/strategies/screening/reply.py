@@ -4,16 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from unbitrium_flwr.metrics import npy
-
-_T = TypeVar("_T")
-_H = TypeVar("_H", bound=Hashable)
 
 Model = dict[str, bytes]
 """Each array's `.npy` bytes, by name."""
@@ -78,24 +74,24 @@ def quoted(text: object) -> str:
     return repr(str(text)[:80])
 
 
-def held_by_most(sets: Sequence[Iterable[_H]]) -> set[_H]:
+def held_by_most[H: Hashable](sets: Sequence[Iterable[H]]) -> set[H]:
     """Return the items that more than half of the sets hold."""
     counts = Counter(item for items in sets for item in items)
     return {item for item, count in counts.items() if 2 * count > len(sets)}
 
 
-def by_content(
-    items: Iterable[_T], tensors: Callable[[_T], Sequence[bytes]], rest: Callable[[_T], str]
-) -> list[_T]:
+def by_content[T](
+    items: Iterable[T], tensors: Callable[[T], Sequence[bytes]], rest: Callable[[T], str]
+) -> list[T]:
     """Sort by arrays, then by everything else, so that no sum depends on who answered first.
 
     A checksum of each array's last bytes settles nearly every pair without reading the model.
     """
-    items = list(items)
-    sums = [crc32(b"".join([data[-16:] for data in tensors(item)])) for item in items]
-    ordered: list[_T] = []
-    for _, indices in groupby(sorted(range(len(items)), key=sums.__getitem__), sums.__getitem__):
-        tied = [items[index] for index in indices]
+    alike: dict[int, list[T]] = {}
+    for item in items:
+        alike.setdefault(crc32(b"".join([data[-16:] for data in tensors(item)])), []).append(item)
+    ordered: list[T] = []
+    for _, tied in sorted(alike.items()):
         if len(tied) > 1:
             tied.sort(key=lambda item: (list(tensors(item)), rest(item)))
         ordered += tied

@@ -48,7 +48,7 @@ def screen_training(
     replies: Sequence[Reply], inner: Inner, measured: Collection[str], edges: Sequence[float]
 ) -> Screened:
     """Reject what cannot be used, and summarise the drift of the `measured` arrays."""
-    strict = inner.needs_like_models
+    strict, average = inner.needs_like_models, inner.uses_average
     _check_weights(replies, inner.weight_key, required=strict)
     _check_needs(replies, inner)
     if not strict:
@@ -67,7 +67,7 @@ def screen_training(
     for (sent, form), group in groups.items():
         layers = forms.layers_of(sent, form, group)
         forms.mark_measured(layers, measured if strict or form <= sent.form else (), group)
-        comparison = _compare(layers, group, inner, inner.uses_average and len(groups) == 1)
+        comparison = _compare(layers, group, inner, average and len(groups) == 1)
         if comparison is not None:
             compared.append(comparison)
             if len(groups) == 1:
@@ -75,7 +75,7 @@ def screen_training(
     screened.replies = accepted = usable(ordered)
     if strict and len(groups) > 1 and accepted:  # each client began from a model of its own
         screened.layers = forms.layers_of(SentModel({}), found[accepted[0]], accepted)
-        comparison = _compare(screened.layers, accepted, inner, inner.uses_average)
+        comparison = _compare(screened.layers, accepted, inner, average)
         screened.average = comparison.average if comparison else None
     screened.summary = _summary([c for c in compared if c.layer_means], edges)
     return screened
@@ -134,11 +134,11 @@ def _compare(
         found = compare(layers, models, weights, average, give_up)
         for client, name in found.broken.items():
             left[client].reject(f"{quoted(name)} holds NaN or infinite values", diverged=True)
-        if not found.broken:
-            if found.drifts.max() <= inner.max_drift:
-                return found
-            for client in np.flatnonzero(~(found.drifts <= inner.max_drift)).tolist():
-                left[client].reject("its values are too large to aggregate", diverged=True)
+        for reply, drift in zip(left, () if found.broken else found.drifts, strict=False):
+            if not drift <= inner.max_drift:
+                reply.reject("its values are too large to aggregate", diverged=True)
+        if usable(left) == left:
+            return found
         give_up = False
         del found
     return None
@@ -147,11 +147,17 @@ def _compare(
 def _summary(compared: Sequence[Comparison], edges: Sequence[float]) -> DriftSummary | None:
     if len(compared) == 1:
         (only,) = compared
-        shared = {"shares": only.shares, "step_norm": only.step_norm, "layers": only.layer_means}
-        return DriftSummary.of(only.drifts, only.global_norm, edges=edges, **shared)  # type: ignore[arg-type]
+        return DriftSummary.of(
+            only.drifts,
+            only.global_norm,
+            shares=only.shares,
+            step_norm=only.step_norm,
+            layers=only.layer_means,
+            edges=edges,
+        )
     if not compared:
         return None
-    drifts = np.concatenate([part.drifts for part in compared])
+    drifts = [drift for part in compared for drift in part.drifts]
     norm = sum(part.global_norm * len(part.drifts) / len(drifts) for part in compared)
     return DriftSummary.of(drifts, norm, edges=edges)
 
