@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from unbitrium_flwr.partitioning.checks import listing
-from unbitrium_flwr.partitioning.fitting.counts.layout import NO_COLUMN, Counts, Layout
+from unbitrium_flwr.partitioning.fitting.counts.count_cells import Counts
 from unbitrium_flwr.partitioning.fitting.counts.long import read_long
+from unbitrium_flwr.partitioning.fitting.counts.options import NO_COLUMN, Layout
 from unbitrium_flwr.partitioning.fitting.counts.wide import read_wide
 from unbitrium_flwr.partitioning.tables.cells import Table, naming, read_table
 from unbitrium_flwr.partitioning.tables.values import as_text, is_number

@@ -4,12 +4,12 @@ import numpy as np
 
 from unbitrium_flwr.partitioning.allocation.request import MAX_CELLS
 from unbitrium_flwr.partitioning.checks import listing
-from unbitrium_flwr.partitioning.fitting.counts.layout import (
+from unbitrium_flwr.partitioning.fitting.counts.count_cells import (
     Counts,
-    Layout,
     are_counts,
     checked_counts,
 )
+from unbitrium_flwr.partitioning.fitting.counts.options import Layout
 from unbitrium_flwr.partitioning.tables.cells import Table
 from unbitrium_flwr.partitioning.tables.totals import total_rows
 from unbitrium_flwr.partitioning.tables.values import as_names, as_numbers

@@ -4,13 +4,8 @@ import numpy as np
 import pandas as pd
 
 from unbitrium_flwr.partitioning.checks import listing
-from unbitrium_flwr.partitioning.fitting.counts.layout import (
-    NO_COLUMN,
-    NO_ROWS,
-    Counts,
-    Layout,
-    checked_counts,
-)
+from unbitrium_flwr.partitioning.fitting.counts.count_cells import NO_ROWS, Counts, checked_counts
+from unbitrium_flwr.partitioning.fitting.counts.options import NO_COLUMN, Layout
 from unbitrium_flwr.partitioning.tables.cells import Table, first_of, is_untitled
 from unbitrium_flwr.partitioning.tables.totals import total_rows
 from unbitrium_flwr.partitioning.tables.values import (

@@ -1,8 +1,6 @@
-"""What the user says about a table of counts, and what is read from it."""
+"""From cells to counts of rows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -11,21 +9,7 @@ from numpy.typing import NDArray
 from unbitrium_flwr.partitioning.allocation.sizes import MAX_ROWS
 from unbitrium_flwr.partitioning.tables.cells import first_of
 
-NO_COLUMN = "none"
 NO_ROWS = ("", "-", "\u2013", "\u2014")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The options of `unbitrium-flwr fit`. None leaves a question to the table."""
-
-    client_column: str | None = None
-    label_column: str | None = None
-    count_column: str | None = None
-    ignore_columns: Sequence[str] = ()
-    classes_in: Literal["rows", "columns"] | None = None
-    header: bool | None = None
-    not_percentages: bool = False
 
 
 @dataclass(frozen=True)
