@@ -1,6 +1,6 @@
 """Time a round on one GPU: a study, stock Flower, a plain loop, and ways to take a step.
 
-The first two get 4 workers on the GPU, 10 clients of 600 random images a round, and 10,000 to score.
+A round trains 10 clients of 600 random images, and scores 10,000. The first two get 4 workers.
 Stock Flower gets ready tensors, and it alone is not asked to be deterministic.
 
 Usage: python benchmarks/gpu.py [lenet cnn resnet18]
