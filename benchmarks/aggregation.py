@@ -9,7 +9,6 @@ import logging
 import math
 import tracemalloc
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -18,37 +17,26 @@ import flwr.serverapp.strategy
 import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import Code, FitRes, Parameters, Status
+from flwr.supercore.task_identity import TaskIdentity
 from models import MODELS, random_model
-from timing import best_times, clock, least_results, seconds_of
+from timing import best_times, clock, least_results
 
 from unbitrium_flwr import DriftController, DriftStrategy, LegacyDriftStrategy
 from unbitrium_flwr.metrics.npy import encode, view
 from unbitrium_flwr.strategies import FedNova
 from unbitrium_flwr.strategies.flower.records import to_record, to_tensors
 
-with suppress(ImportError):  # newer Flower builds messages only inside a run
-    from flwr.supercore.task_identity import TaskIdentity
-
-    TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1
+TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 1  # for building messages
 
 # The global model's relative step. A rough one makes the wrapper look for signs of harm.
 STEPS = {"calm": 0.01, "rough": 0.5}
-AVERAGES = [
-    ("Logistic regression", 10, "calm"),
-    ("Logistic regression", 10, "rough"),
-    ("LeNet", 10, "calm"),
-    ("LeNet", 10, "rough"),
-    ("LeNet", 100, "calm"),
-    ("LeNet", 1000, "calm"),
-    ("MLP", 10, "calm"),
-    ("MLP", 10, "rough"),
-    ("MLP", 1000, "calm"),
-    ("ResNet-18", 10, "calm"),
-    ("ResNet-18", 10, "rough"),
-    ("ResNet-18", 50, "calm"),
-    ("Transformer", 10, "calm"),
-]
-STRATEGIES = ["FedAvg, auto", "FedAvgM", "FedAdam", "FedYogi", "FedNova", "FedMedian", "Krum"]
+SIZES = ["Logistic regression", "LeNet", "MLP", "ResNet-18"]
+AVERAGES = [(model, 10, kind) for model in SIZES for kind in STEPS]
+AVERAGES += [("LeNet", 1000, "calm"), ("MLP", 100, "calm"), ("Transformer", 10, "calm")]
+AUTO = "FedAvg, auto"
+ROUNDS = [(s, model, 10) for s in (AUTO, "FedAvgM", "FedAdam", "FedYogi") for model in SIZES]
+ROUNDS += [(AUTO, model, 50) for model in SIZES[:3]]
+ROUNDS += [(s, model, 10) for s in ("FedNova", "FedMedian", "Krum") for model in ("LeNet", "MLP")]
 SETTINGS = {"FedAvgM": {"server_momentum": 0.9}, "FedAdam": {"eta": 1e-3}, "FedYogi": {"eta": 1e-3}}
 METRICS = {"loss": 0.5, "nova-steps": 10}
 
@@ -60,6 +48,7 @@ class MessageApi:
     pack, unpack = staticmethod(to_record), staticmethod(to_tensors)
 
     def __init__(self, clients: int) -> None:
+        self.clients = clients
         self.grid = SimpleNamespace(get_node_ids=lambda: range(2, clients + 2))
 
     def stock(self, name: str, model: Tensors):
@@ -84,6 +73,7 @@ class FitApi:
     name, wrap = "fit", LegacyDriftStrategy
 
     def __init__(self, clients: int) -> None:
+        self.clients = clients
         proxies = [SimpleNamespace(cid=str(k)) for k in range(clients)]
         self.manager = SimpleNamespace(num_available=lambda: clients, sample=lambda **_: proxies)
 
@@ -116,10 +106,12 @@ def trained(model: Tensors, count: int, step: float, shift: int = 1) -> list[Ten
     clients: list[Tensors] = [{} for _ in range(count)]
     for name, data in model.items():
         array = view(data)
-        update = step * np.roll(array, shift) if array.ndim else 1
-        for k, client in enumerate(clients):
-            moved = array + update * (0.5 + k / count) if "var" not in name else array
-            client[name] = encode(np.asarray(moved, array.dtype))
+        update = step * ("var" not in name) * np.roll(array, shift) if array.ndim else 1
+        moved = np.array(array + update / 2, array.dtype)
+        update = np.asarray(update / count, array.dtype)
+        for client in clients:
+            client[name] = encode(moved)
+            moved += update
     return clients
 
 
@@ -148,7 +140,7 @@ def report_average(name: str, count: int, kind: str, args: argparse.Namespace) -
         extra = peak_memory(pair[1])
         print(
             f"| {name} | {parameters:,} | {count} | {kind} | {api.name} | {stock * 1e3:.2f} | "
-            f"{wrapped * 1e3:.2f} | {stock / wrapped:.1f} | "
+            f"{wrapped * 1e3:.2f} | {stock / wrapped:.2f} | "
             f"{extra / 1e6:.2f} MB = {extra / size:.1f} models |",
             flush=True,
         )
@@ -157,68 +149,103 @@ def report_average(name: str, count: int, kind: str, args: argparse.Namespace) -
 class Run:
     """Successive rounds of a strategy, with clients that keep the first model's types."""
 
-    def __init__(self, api: MessageApi | FitApi, strategy, model: Tensors) -> None:
+    def __init__(self, api: MessageApi | FitApi, strategy, model: Tensors, kind="calm") -> None:
         self.api, self.strategy, self.first, self.model = api, strategy, model, api.pack(model)
-        self.number, self.metrics = 0, {}
+        self.step, self.number, self.metrics = STEPS[kind], 0, {}
+        self.held = self.peak = 0  # bytes while clients train, and beside their replies
 
     def time_round(self) -> float:
         """Return the time of configuring and aggregating."""
         api, self.number, start = self.api, self.number + 1, clock()
         messages = api.configure(self.strategy, self.number, self.model)
         configuring = clock() - start
-        pairs = zip(self.first.items(), api.unpack(api.sent(messages)).values(), strict=True)
-        sent = {n: encode(view(data).astype(view(like).dtype)) for (n, like), data in pairs}
-        clients = trained(sent, 10, STEPS["calm"], shift=self.number)
+        self.held = tracemalloc.get_traced_memory()[0]
+        clients = trained(self._received(messages), api.clients, self.step, shift=self.number)
         aggregate = api.aggregation(self.strategy, self.number, messages, clients)
-        results = []
-        aggregating = seconds_of(lambda: results.extend(aggregate()))
-        self.model, self.metrics = results
+        tracemalloc.reset_peak()
+        replies, start = tracemalloc.get_traced_memory()[0] - self.held, clock()
+        self.model, self.metrics = aggregate()
+        aggregating = clock() - start
+        self.peak = tracemalloc.get_traced_memory()[1] - replies
         return configuring + aggregating
 
+    def _received(self, messages) -> Tensors:
+        pairs = zip(
+            self.first.items(), self.api.unpack(self.api.sent(messages)).values(), strict=True
+        )
+        return {n: encode(view(d).astype(view(like).dtype, copy=False)) for (n, like), d in pairs}
 
-def report_strategy(strategy: str, name: str, args: argparse.Namespace) -> None:
-    model, auto = encoded_model(name, args.dtype), strategy.endswith("auto")
+    def warm_up(self, auto: bool) -> None:
+        """Run until every state exists, and momentum and averaging are both at work."""
+        for _ in range(4 if auto else 1):
+            self.time_round()
+        if auto and not (self.metrics["control-momentum"] and self.metrics["control-averaging"]):
+            raise RuntimeError(f"Momentum or averaging is off: {self.metrics}")
+
+
+def report_round(strategy: str, name: str, count: int, args: argparse.Namespace) -> None:
+    model, auto = encoded_model(name, args.dtype), strategy == AUTO
     beside = "FedAvg" if auto or strategy == "FedNova" else strategy
-    for api in (MessageApi(10), FitApi(10))[: 2 if auto or strategy in SETTINGS else 1]:
+    for api in (MessageApi(count), FitApi(count))[: 2 if auto or strategy in SETTINGS else 1]:
         inner = FedNova() if strategy == "FedNova" else api.stock(beside, model)
         wrapper = api.wrap(inner, controller=DriftController.auto() if auto else None)
         runs = [Run(api, one, model) for one in (api.stock(beside, model), wrapper)]
-        # Until every state exists, and momentum and averaging are both at work.
-        for run, rounds in zip(runs, (1, 4 if auto else 1), strict=True):
-            for _ in range(rounds):
-                run.time_round()
+        runs[0].warm_up(auto=False)
+        runs[1].warm_up(auto)
         stock, wrapped = least_results([run.time_round for run in runs], args.seconds)
-        if auto and not all(
-            runs[1].metrics[key] for key in ("control-momentum", "control-averaging")
-        ):
-            raise RuntimeError(f"Momentum or averaging is off: {runs[1].metrics}")
         print(
-            f"| {strategy} | {beside} | {name} | {api.name} | {stock * 1e3:.2f} | "
-            f"{wrapped * 1e3:.2f} | {stock / wrapped:.1f} |",
+            f"| {strategy} | {beside} | {name} | {count} | {api.name} | {stock * 1e3:.2f} | "
+            f"{wrapped * 1e3:.2f} | {stock / wrapped:.2f} |",
             flush=True,
         )
 
 
+def report_memory(name: str, kind: str, args: argparse.Namespace) -> None:
+    """Print how many more copies of the model FedAvg with auto takes than stock FedAvg."""
+    model = encoded_model(name, args.dtype)
+    for api in (MessageApi(3), FitApi(3)):
+        used = []
+        for auto in (False, True):
+            strategy = api.stock("FedAvg", model)
+            strategy = api.wrap(strategy, controller=DriftController.auto()) if auto else strategy
+            run = Run(api, strategy, model, kind)
+            tracemalloc.start()
+            run.warm_up(auto)
+            run.time_round()
+            tracemalloc.stop()
+            used.append(np.array([run.held, run.peak]))
+        held, peak = (used[1] - used[0]) / sum(map(len, model.values()))
+        print(f"| {name} | {kind} | {api.name} | {held:.1f} | {peak:.1f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--table", choices=["average", "strategies"], help="only this table")
+    parser.add_argument("--table", choices=["average", "rounds", "memory"], help="only this table")
     parser.add_argument("--model", choices=MODELS, action="append", help="only this model")
-    parser.add_argument("--strategy", choices=STRATEGIES, action="append", help="only this one")
+    parser.add_argument("--strategy", action="append", help="only this one, in the rounds")
     parser.add_argument("--dtype", default="float32", choices=["float16", "float32", "float64"])
-    parser.add_argument("--seconds", type=float, default=0.7, help="least time for each row")
+    parser.add_argument("--seconds", type=float, default=0.4, help="least time for each row")
     args = parser.parse_args()
     logging.disable(logging.WARNING)
-    times = "API | Stock (ms) | Wrapped (ms) | Speed-up |"
-    if args.table != "strategies":
+    models, times = args.model or MODELS, "API | Stock (ms) | Wrapped (ms) | Speed-up |"
+    if args.table in (None, "average"):
+        print("\nFedAvg's aggregation with drift; the goal is 2.2.\n")
         print(f"| Model | Parameters | Clients | Round | {times} Memory |\n{'|---' * 9}|")
         for name, count, kind in AVERAGES:
-            if not args.model or name in args.model:
+            if name in models:
                 report_average(name, count, kind, args)
-    if args.table != "average":
-        print(f"\n| With drift | Beside | Model | {times}\n{'|---' * 7}|")
-        for strategy in args.strategy or STRATEGIES:
-            for name in args.model or ("LeNet", "ResNet-18"):
-                report_strategy(strategy, name, args)
+    if args.table in (None, "rounds"):
+        print("\nConfiguring and aggregating; the goal for auto and the optimisers is 2.\n")
+        print(f"| With drift | Beside | Model | Clients | {times}\n{'|---' * 8}|")
+        for strategy, name, count in ROUNDS:
+            if name in models and strategy in (args.strategy or [strategy]):
+                report_round(strategy, name, count, args)
+    if args.table in (None, "memory"):
+        print("\nCopies of the model that auto takes beyond stock FedAvg; it may hold 3.\n")
+        print(f"| Model | Round | API | Held while clients train | At the peak |\n{'|---' * 5}|")
+        for name in args.model or ["ResNet-18"]:
+            for kind in STEPS:
+                report_memory(name, kind, args)
 
 
 if __name__ == "__main__":

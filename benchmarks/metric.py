@@ -58,9 +58,12 @@ def main() -> None:
         for form, (convert, by_hand) in INPUTS.items():
             pair = convert(client), convert(base)
             runs = [partial(metric.compute, *pair), *(partial(f, *pair, names) for f in by_hand)]
+            drifts = [run() for run in runs]
+            if not math.isclose(min(drifts), max(drifts), rel_tol=0.05):  # torch sums in float32
+                raise RuntimeError(f"The ways disagree on {model}, {form}: {drifts}")
             ours, *others = best_times(runs)
             best = min(others)
-            print(f"| {model} | {form} | {best * 1e3:.3f} | {ours * 1e3:.3f} | {best / ours:.1f} |")
+            print(f"| {model} | {form} | {best * 1e3:.3f} | {ours * 1e3:.3f} | {best / ours:.2f} |")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ def seconds_of(run: Callable[[], object]) -> float:
     return clock() - start
 
 
-def least_results(timers: Sequence[Callable[[], float]], seconds: float = 1.0) -> list[float]:
+def least_results(timers: Sequence[Callable[[], float]], seconds: float = 0.5) -> list[float]:
     """Let the timers take turns, at least three times, and return the least result of each."""
     turns, deadline = [], time.perf_counter() + seconds
     while len(turns) < 3 or time.perf_counter() < deadline:
@@ -22,6 +22,6 @@ def least_results(timers: Sequence[Callable[[], float]], seconds: float = 1.0) -
     return [min(times) for times in zip(*turns, strict=True)]
 
 
-def best_times(runs: Sequence[Callable[[], object]], seconds: float = 1.0) -> list[float]:
+def best_times(runs: Sequence[Callable[[], object]], seconds: float = 0.5) -> list[float]:
     """Return the best time of each call, as they take turns."""
     return least_results([lambda run=run: seconds_of(run) for run in runs], seconds)

@@ -9,19 +9,23 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flwr.common import Code, FitRes, Status
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.strategies.harness import (
     APIS,
     Client,
+    Nodes,
     assert_models_close,
     assert_reports,
     bits,
+    load,
     reference,
     small_model,
     trained,
 )
+from unbitrium_flwr import DriftController
 from unbitrium_flwr.metrics import workers
 
 MESSAGE, FIT = APIS
@@ -85,8 +89,9 @@ def test_extreme_magnitudes(api, size, dtype, old, new):
 
 
 @pytest.mark.parametrize("inner", ["FedAvg", "FedMedian"])
-def test_a_mask_of_infinities_that_the_model_holds_is_no_fault(api, inner):
-    mask = np.array([0, -np.inf], F32)
+@pytest.mark.parametrize("padding", [-np.inf, np.nan])
+def test_a_mask_that_the_model_holds_is_no_fault(api, inner, padding):
+    mask = np.array([0, padding], F32)
     clients = [Client({"w": np.full(1, 5, F32), "mask": mask}, k) for k in range(4)]
     result, metrics = average(api, {"w": np.full(1, 2, F32), "mask": mask}, clients, inner)
     assert bits(result) == bits(clients[0].model)
@@ -243,6 +248,19 @@ def test_worker_threads_change_no_bit(monkeypatch):
     assert workers.worker_count(10**6) == 1
 
 
+@pytest.mark.parametrize("inner", ["FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"])
+def test_an_optimiser_takes_flowers_steps_across_blocks_and_threads(api, inner, monkeypatch):
+    monkeypatch.setattr(workers, "worker_count", lambda _: 2)
+    model = {"w": np.random.default_rng(0).normal(size=workers.BLOCK + 5), "b": np.ones(3)}
+    options = {"server_momentum": 0.9} if inner == "FedAvgM" else {}
+    alone, wrapped = api.make(inner, model, **options), api.wrap(api.make(inner, model, **options))
+    for number in (1, 2, 3):
+        clients = trained(model, 2, seed=number)
+        expected, _ = api.run(alone, model, clients, number)
+        model, _ = api.run(wrapped, model, clients, number)
+        assert_models_close(model, expected, 1e-8)
+
+
 def test_blas_threads_change_no_bit():
     code = (
         "import zlib; from tests.strategies.test_arrays import *;"
@@ -272,3 +290,25 @@ def test_extra_memory_stays_under_three_models(api, count, order):
     tracemalloc.stop()
     assert metrics["drift-clients"] == count
     assert peak < 3 * model["w"].nbytes
+
+
+@pytest.mark.parametrize("step", [0.01, 0.5])
+def test_auto_holds_at_most_three_more_models_while_clients_train(step):
+    rng, strategy = (
+        np.random.default_rng(0),
+        FIT.wrap(FIT.make(), controller=DriftController.auto()),
+    )
+    tracemalloc.start()
+    model = FIT.parameters({"w": rng.random(200_000, F32)})
+    size = len(model.tensors[0])
+    for number in range(1, 6):
+        sent = strategy.configure_fit(number, model, Nodes(2))
+        held = tracemalloc.get_traced_memory()[0]
+        start = load(sent[0][1].parameters.tensors[0])
+        reply = {"w": start + step * (rng.random(len(start), F32) - 0.5)}
+        results = [(p, FitRes(Status(Code.OK, ""), FIT.parameters(reply), 1, {})) for p, _ in sent]
+        model, metrics = strategy.aggregate_fit(number, results, [])
+        del start, reply, results
+    tracemalloc.stop()
+    assert metrics["control-momentum"] > 0 < metrics["control-averaging"]
+    assert held - size < 3.2 * size

@@ -32,6 +32,7 @@ KINDS = {
     "parts that differ": [{"head": np.ones(2)}, {"body": np.ones((2, 2))}, MODEL],
     "mixed ranks": [MODEL | {"body": np.ones((rank, 2))} for rank in (1, 2, 4)],
     "quantised": [{name: array.astype("i1") for name, array in MODEL.items()}] * 2,
+    "beyond the model's type": [MODEL | {"head": np.full(2, 1e60)}] * 2,
     "packed": [{"values": np.ones(1), "indices": np.array([k])} for k in range(2)],
     "text": [{"body": np.array(["a", "b"]), "head": np.ones(2)}, MODEL],
     "an encoding of its own": [{"body": b"cipher 1"}, {"body": b"cipher 2"}],

@@ -78,8 +78,8 @@ def pair_norms(client: np.ndarray, base: np.ndarray, sized: bool = True) -> tupl
 
 
 def is_broken(client: np.ndarray, base: np.ndarray) -> bool:
-    """Say whether there is a NaN, or an infinity that the global model does not have."""
-    return not (np.isfinite(client) | (client == base)).all()
+    """Say whether there is a NaN or an infinity that the global model does not have."""
+    return not (np.isfinite(client) | (client == base) | (np.isnan(client) & np.isnan(base))).all()
 
 
 def finite_update(new: np.ndarray, old: np.ndarray) -> np.ndarray:

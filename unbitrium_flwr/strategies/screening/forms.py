@@ -91,8 +91,8 @@ def align(reply: Reply, form: Form) -> None:
     reply.tensors = [by_name[name] for name in reply.names]
 
 
-def layers_of(sent: SentModel, form: Form, replies: Sequence[Reply]) -> list[Layer]:
-    """Describe the arrays of aligned replies of one form. They keep the model's types."""
+def layers_of(sent: SentModel, form: Form, replies: Sequence[Reply], strict: bool) -> list[Layer]:
+    """Describe the arrays of aligned replies of one form, in the model's types if `strict`."""
     names = min(tuple(reply.names) for reply in replies)
     for reply in replies:
         if reply.names != names:  # new arrays, in another order
@@ -102,7 +102,7 @@ def layers_of(sent: SentModel, form: Form, replies: Sequence[Reply]) -> list[Lay
     for index, name in enumerate(names):
         first = npy.read_header(replies[0].tensors[index])
         base = sent.tensors[name] if name in known else None
-        dtype = sent.arrays[name].dtype if base else common_dtype(replies, index)
+        dtype = sent.arrays[name].dtype if base and strict else common_dtype(replies, index)
         # The mean of whole numbers is no whole number, unless they count something.
         if not base and dtype.kind in "biu" and first.nbytes > first.dtype.itemsize:
             dtype = np.dtype(np.float64)

@@ -65,7 +65,7 @@ def screen_training(
 
     compared, screened = [], Screened([])
     for (sent, form), group in groups.items():
-        layers = forms.layers_of(sent, form, group)
+        layers = forms.layers_of(sent, form, group, strict)
         forms.mark_measured(layers, measured if strict or form <= sent.form else (), group)
         comparison = _compare(layers, group, inner, average and len(groups) == 1)
         if comparison is not None:
@@ -74,7 +74,7 @@ def screen_training(
                 screened = Screened([], None, layers, comparison.step_norm, comparison.average)
     screened.replies = accepted = usable(ordered)
     if strict and len(groups) > 1 and accepted:  # each client began from a model of its own
-        screened.layers = forms.layers_of(SentModel({}), found[accepted[0]], accepted)
+        screened.layers = forms.layers_of(SentModel({}), found[accepted[0]], accepted, strict)
         comparison = _compare(screened.layers, accepted, inner, average)
         screened.average = comparison.average if comparison else None
     screened.summary = _summary([c for c in compared if c.layer_means], edges)
