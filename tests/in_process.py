@@ -29,10 +29,10 @@ class LocalGrid:
         return set(self.contexts)
 
     def push_messages(self, messages):
-        sent = {uuid.uuid4().hex: copy.deepcopy(message) for message in messages}
+        sent = {uuid.uuid4().hex: message for message in messages}
         for message_id, message in sent.items():
             message.metadata.__dict__["_message_id"] = message_id  # as Flower's grids do
-        self.pending |= sent
+        self.pending |= {key: copy.deepcopy(message) for key, message in sent.items()}
         return list(sent)
 
     def pull_messages(self, message_ids):

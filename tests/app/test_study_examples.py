@@ -24,6 +24,7 @@ def test_the_main_table(tmp_path):
     write_report(tmp_path, quiet=True)
     table = pd.read_csv(tmp_path / "summary.csv").set_index("arm")
     assert list(table.index) == ["FedAvg", "FedProx", "FedAdam", "SCAFFOLD", "MOON", "Ours"]
+    assert set(table["lr"]) <= set(config["tune"]["lr"])
 
     ours = {key: value for key, value in config["arms"][-1].items() if key != "name"}
     check_algorithm(ours, like_fedavg={"options": {"weight": 0.0}}, code_dir=config["code-dir"])

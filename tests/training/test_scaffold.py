@@ -13,7 +13,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 from torch import nn
 from torch.optim import SGD
 
-from tests.strategies.harness import record
+from tests.strategies.harness import Nodes, record
 from unbitrium_flwr import DriftStrategy
 from unbitrium_flwr.strategies import Scaffold
 from unbitrium_flwr.training import ScaffoldCorrection
@@ -91,10 +91,11 @@ class Subclassed(SGD):
         super().step()
 
 
-class Federation:
+class Federation(Nodes):
     """Also the Grid."""
 
     def __init__(self, loop=by_hand, **options):
+        super().__init__(0, self.answer)
         self.sites = {1: Site(1, 1, 600, 2), 2: Site(2, 3, 100, 8), 2**63: Site(9, 2, 300, 4)}
         self.loop, self.strategy = loop, Scaffold(fraction_evaluate=0.0, **options)
         self.arrays, self.round = record({"0.weight": np.zeros((1, 1), np.float32)}), 0

@@ -45,7 +45,5 @@ class Rule(ClientRule):
 
     @torch.no_grad()
     def _features(self, client: Client, batch: Batch, weights: dict[str, Tensor]) -> Tensor:
-        # Copies keep this pass out of BatchNorm's statistics.
-        buffers = {name: buffer.clone() for name, buffer in client.model.named_buffers()}
-        client.outputs(batch.inputs, weights | buffers)
+        client.outputs(batch.inputs, weights)
         return self.features

@@ -5,8 +5,12 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import torch
 
 # The generators belong to the process, and a server carries out many runs in threads.
 _generators = threading.RLock()
@@ -22,6 +26,19 @@ def seeded(rng: np.random.Generator) -> Iterator[None]:
         # Another thread may be halfway through importing torch.
         if generator := getattr(sys.modules.get("torch"), "default_generator", None):
             generator.manual_seed(seed)
+            _seed_accelerators(seed)
+        yield
+
+
+@contextmanager
+def drawing_aside(device: "torch.device", number: int) -> Iterator[None]:
+    """Within the block torch draws from side stream `number`, and then goes on where it was."""
+    import torch
+
+    kind, devices = ("cuda", []) if device.type == "cpu" else (device.type, [device])
+    with torch.random.fork_rng(devices, device_type=kind):
+        torch.default_generator.manual_seed(seed := torch.initial_seed() ^ number)
+        if devices:
             _seed_accelerators(seed)
         yield
 

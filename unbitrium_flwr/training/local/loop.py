@@ -1,5 +1,6 @@
 """The one local loop, and evaluation."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,7 @@ from unbitrium_flwr.training.local.rule import ClientRule
 from unbitrium_flwr.training.models.calling import call_model
 from unbitrium_flwr.training.proximal import ProximalTerm
 from unbitrium_flwr.training.records import to_record, to_tensors
+from unbitrium_flwr.training.seeding import drawing_aside
 from unbitrium_flwr.training.settings import LocalSettings
 from unbitrium_flwr.training.step_hooks import add_into_gradients
 from unbitrium_flwr.training.tasks import Task
@@ -74,6 +76,7 @@ class Client:
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
         }
         self.device = next(iter(self.weights.values())).device
+        self._side_passes = itertools.count(1)
         # Rules may look at this late, when the weights have moved.
         copied = self.weights if self.rules else {}
         self.start = {name: weight.detach().clone() for name, weight in copied.items()}
@@ -106,8 +109,12 @@ class Client:
         add_into_gradients([self.weights[name] for name in terms], list(terms.values()), scale)
 
     def outputs(self, inputs: Tensors, weights: Mapping[str, Tensor] | None = None) -> Any:
-        """Run the model, with other weights if they are given."""
-        return call_model(self.model, inputs, weights, bfloat16=self.bfloat16)
+        """Run the model. A pass with other weights leaves its statistics and dropout alone."""
+        if weights is None:
+            return call_model(self.model, inputs, bfloat16=self.bfloat16)
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        with drawing_aside(self.device, next(self._side_passes)):
+            return call_model(self.model, inputs, {**buffers, **weights}, bfloat16=self.bfloat16)
 
     def backward(self, batch: Batch) -> Tensor:
         """Replace the gradients by those at the present weights, and return the task's loss."""
