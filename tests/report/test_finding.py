@@ -126,3 +126,12 @@ def test_rounding_never_puts_the_target_beyond_the_baseline(tmp_path):
     _, lines = said(study(tmp_path, {"Old": [[1100, 1003]]}, inputs=regression))
     assert lines["Old"]["target-rmse"] == pytest.approx(1020 - 0.95 * 17)
     assert lines["Old"]["rounds-to-target"] == 1
+
+
+def test_an_arm_that_cannot_be_compared_is_named(tmp_path):
+    right = study(tmp_path / "right", {"FedAvg": [[0.1, 0.5]]})
+    regression = {"score": "rmse", "higher-is-better": False}
+    error = study(tmp_path / "error", {"FedAvg": [[9, 5]]}, inputs=regression)
+    finding, lines = said(right, error)
+    assert "Not compared with right, for lack of a shared seed or score: error." in finding
+    assert lines["error"]["difference"] is None

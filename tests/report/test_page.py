@@ -19,6 +19,7 @@ STUDY = {
     "target-accuracy": 0.3,
     "num-server-rounds": 5,
     "mixture": "dirichlet:10",
+    "metrics": ["macro-f1"],
     "arms": [
         {},
         {"name": "Same", "strategy": "fedprox", "proximal-mu": 0},
@@ -55,6 +56,14 @@ def test_the_summary_follows_from_the_rounds(out):
     assert summary.loc["Same", "verdict"] == "identical"
     assert summary.loc["Diverging", "stopped"] == 3
     assert summary.loc["Rescued", "discarded-rounds"] > 0
+
+
+def test_the_papers_table_has_the_metrics_that_were_asked_for(out):
+    score = load_rounds(out).query("arm == 'FedAvg' and round == 5")["macro-f1"].mean()
+    lines = (out / "summary.tex").read_text().splitlines()
+    header, row = (next(x for x in lines if x.startswith(arm)) for arm in ("Arm", "FedAvg"))
+    cells = dict(zip(header.split(" & "), row.split(" & "), strict=True))
+    assert cells[r"Macro F1 (\%)"] == f"{100 * score:.2f}"
 
 
 def test_names_stay_text_in_spreadsheets_and_latex(out):

@@ -102,6 +102,14 @@ def _unlike(baseline: str, summaries: list[ArmSummary]) -> Iterator[str]:
             found.append(f"{ours.label} had other data")
     if found:
         yield f"Not all arms ran as {baseline} did: {listed(found)}."
+    apart = [
+        s.arm.label
+        for s in summaries
+        if (base := baselines.get(s.arm.cell_label))
+        and (s.score != base.score or s.finals.keys().isdisjoint(base.finals))
+    ]
+    if apart:
+        yield f"Not compared with {baseline}, for lack of a shared seed or score: {listed(apart)}."
 
 
 def _references(baseline: str, summaries: list[ArmSummary]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A table for a terminal, for LaTeX and for a spreadsheet. Users' names stay text in each."""
 
 import re
+import textwrap
 import unicodedata
 from typing import Any
 
@@ -54,15 +55,15 @@ def terminal_table(rows: Rows, width: int) -> Table:
 def latex_table(rows: Rows, caption: str) -> str:
     """Return a booktabs table, which shrinks if it is wider than the text."""
     header, *body = (
-        " & ".join(map(_escape_latex, cells)) + r" \\"
-        for cells in [rows[0], *(row.values() for row in rows)]
+        " & ".join(cells) + r" \\"
+        for cells in [map(_stacked, rows[0]), *(map(_escape_latex, row.values()) for row in rows)]
     )
     alignment = "".join("l" if column in _TEXT_COLUMNS else "r" for column in rows[0])
     lines = [
         r"% Needs \usepackage{booktabs, graphicx}",
         r"\begin{table}",
         r"\centering\small",
-        rf"\caption{{{_escape_latex(caption)}}}",
+        rf"\caption{{{_escape_latex(caption)}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{alignment}}}",
         *(r"\toprule", header, r"\midrule", *body, r"\bottomrule"),
@@ -72,9 +73,14 @@ def latex_table(rows: Rows, caption: str) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _stacked(title: str) -> str:
+    lines = [_escape_latex(line) for line in textwrap.wrap(title, 12, break_long_words=False)]
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}" if lines[1:] else lines[0]
+
+
 def _escape_latex(text: str) -> str:
-    escaped = text.translate(str.maketrans(_LATEX))
-    return re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)
+    between_minus_signs = re.split(r"(?<![\w-])-(?=\d)", text)
+    return "$-$".join(part.translate(str.maketrans(_LATEX)) for part in between_minus_signs)
 
 
 def csv_text(table: pd.DataFrame) -> str:

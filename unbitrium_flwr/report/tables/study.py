@@ -15,6 +15,7 @@ from unbitrium_flwr.report.wording import (
     in_text,
     in_words,
     is_share,
+    listed,
     spelled,
 )
 
@@ -42,6 +43,7 @@ def main_rows(summaries: Sequence[ArmSummary], lines: Sequence[Mapping[str, Any]
         if line["difference-low"] is not None:
             low, high = (in_table(name, line[f"difference-{end}"], "+") for end in ("low", "high"))
             difference += f" [{low}, {high}]"
+        asked = [m.rpartition(":")[2] for m in summary.arm.plan.settings.get("metrics", [])]
         drift = "stopped" * (summary.stopped == len(summary.runs))
         if line["relative-drift"] is not None:
             drift = f"{line['relative-drift']:.3g} {line['severity']}"
@@ -51,7 +53,11 @@ def main_rows(summaries: Sequence[ArmSummary], lines: Sequence[Mapping[str, Any]
                 "Best values": ", ".join(chosen),
                 heading(name): in_table(name, summary.final) + (deviation and f" ± {deviation}"),
                 "Difference" + " (points)" * is_share(name): difference,
-                heading(worst): in_table(worst, line.get(f"final-{worst}")),
+                **{
+                    heading(other): in_table(other, line.get(f"final-{other}"))
+                    for other in (*asked, worst)
+                    if other != name
+                },
                 "Target": in_text(name, summary.target)
                 if several_targets and summary.target
                 else "",
@@ -159,7 +165,8 @@ def caption(results: Results, summaries: Sequence[ArmSummary]) -> str:
         when = f"averaged over those of the last {last} rounds that were scored"
     seeds = max(len(summary.runs) for summary in summaries)
     over = "on one seed" if seeds == 1 else f"mean ± standard deviation over {seeds} seeds"
-    sentences = [f"Test {in_words(name)} {when}: {over}."]
+    scores = listed(list(dict.fromkeys(in_words(summary.score.name) for summary in summaries)))
+    sentences = [f"Test {scores} {when}: {over}."]
     if any(summary.difference for summary in summaries):
         intervals = (
             f", with {CONFIDENCE:.0%} t intervals "
