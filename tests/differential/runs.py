@@ -48,6 +48,7 @@ class Run:
     skew: float
     obeys: bool
     reports_loss: bool
+    luck: int = 0  # another value draws other cohorts and batches
 
     @classmethod
     def draw(cls, seed):
@@ -139,7 +140,7 @@ class Run:
         number, (x, y) = config["server-round"], self.data[0][index]
         own = self.lr * SCHEDULES[self.schedule](number)
         settings = LocalSettings.read(config if self.obeys else {}, lr=own, epochs=1)
-        rng = np.random.default_rng([self.seed, 2, number, index])
+        rng = np.random.default_rng([self.seed, 2 + self.luck, number, index])
         steps = round(self.steps * np.clip(len(y) / 200, 1, 10))
         batches = [(x[rows], y[rows]) for rows in rng.integers(len(y), size=(steps, BATCH))]
         trained = [name for name in self.returned if name.endswith(("weight", "bias"))]
@@ -150,7 +151,7 @@ class Run:
 
     def play(self, wrap=lambda strategy: strategy):
         """Return the final model, the score after each round, and the rounds' metrics."""
-        random.seed(self.seed)
+        random.seed(self.seed + (self.luck << 32))
         play = self._with_messages if self.api.name == "message" else self._with_fit
         with np.errstate(all="ignore"):
             return play(
