@@ -187,7 +187,7 @@ def test_the_quickstart_is_a_good_guest(flower):
     assert exit_status(flower) == 0, flower.log("run")
 
     output = flower.log("run")
-    assert len(re.findall(r"drift mean \S+ max \S+ std \S+ .* severity \w+", output)) == 12 * 15
+    assert len(re.findall(r"drift mean \S+ max \S+ std \S+ .* severity \w+", output)) == 15 * 20
     assert "INFO" not in output
     assert len(list(flower.folder.glob("results/*/report.html"))) == 1
     assert not flower.living()
