@@ -38,33 +38,40 @@ def read(folder, split):
     return (images.reshape(-1, 196) - 73) / 90, values("labels-idx1", 8)
 
 
-def layers(models):
-    """Return views of each layer in a matrix whose rows are models."""
-    parts = np.split(models, np.cumsum(SIZES)[:-1], axis=1)
-    return [part.reshape(-1, *shape) for part, shape in zip(parts, SHAPES, strict=True)]
+def layers(model):
+    parts = np.split(model, np.cumsum(SIZES)[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, SHAPES, strict=True)]
 
 
-def clipped_models(model, inputs, labels, lr, clip):
-    """Train a whole cohort at once, and clip each update as `fixedclipping_mod` does."""
-    models = np.tile(model, (len(inputs), 1))
-    w1, b1, w2, b2 = layers(models)
-    for first in range(0, ROWS, BATCH):
-        x, y = inputs[:, first : first + BATCH], labels[:, first : first + BATCH]
-        hidden = np.maximum(x @ w1 + b1, 0)
-        logits = hidden @ w2 + b2
+def mean_update(model, inputs, labels, lr, clip):
+    """Train a whole cohort at once, clip each update as `fixedclipping_mod` does, and average.
+
+    A client's first layer moves by -inputs.T @ back, so only `back` is kept for each client.
+    """
+    w1, b1, w2, b2 = layers(model)
+    first, gram = inputs @ w1 + b1, inputs @ inputs.swapaxes(1, 2) + 1
+    back = np.zeros_like(first)
+    dw2, db2 = (np.zeros((len(inputs), *shape), "f4") for shape in SHAPES[2:])
+    for row in range(0, ROWS, BATCH):
+        batch = np.s_[:, row : row + BATCH]
+        hidden = np.maximum(first[batch] - gram[batch] @ back, 0)
+        logits = hidden @ (w2 + dw2) + b2 + db2
         error = np.exp(logits - logits.max(axis=2, keepdims=True))
-        error = (error / error.sum(axis=2, keepdims=True) - np.eye(10, dtype="f4")[y]) * lr / BATCH
-        back = error @ w2.swapaxes(1, 2) * (hidden > 0)
-        w2 -= hidden.swapaxes(1, 2) @ error
-        b2 -= error.sum(axis=1, keepdims=True)
-        w1 -= x.swapaxes(1, 2) @ back
-        b1 -= back.sum(axis=1, keepdims=True)
-    updates = models - model
-    return model + updates * np.minimum(1, clip / np.linalg.norm(updates, axis=1, keepdims=True))
+        error = error / error.sum(axis=2, keepdims=True) - np.eye(10, dtype="f4")[labels[batch]]
+        error *= lr / BATCH
+        back[batch] = error @ (w2 + dw2).swapaxes(1, 2) * (hidden > 0)
+        dw2 -= hidden.swapaxes(1, 2) @ error
+        db2 -= error.sum(axis=1, keepdims=True)
+    squares = sum(a.sum(axis=(1, 2), keepdims=True) for a in (gram @ back * back, dw2**2, db2**2))
+    shares = clip / np.maximum(np.sqrt(squares), clip) / len(inputs)
+    back = (shares * back).reshape(-1, HIDDEN)
+    parts = -inputs.reshape(-1, 196).T @ back, -back.sum(axis=0)
+    parts += (shares * dw2).sum(axis=0), (shares * db2).sum(axis=0)
+    return np.concatenate(parts, axis=None)
 
 
 def accuracy(model, inputs, labels):
-    w1, b1, w2, b2 = (layer[0] for layer in layers(model[None]))
+    w1, b1, w2, b2 = layers(model)
     return 100 * np.mean((np.maximum(inputs @ w1 + b1, 0) @ w2 + b2).argmax(axis=1) == labels)
 
 
@@ -73,7 +80,10 @@ def run(train, scored, arm, noise, lr, clip, seed):
     np.random.seed(seed)  # noqa: NPY002 - Flower's noise comes from there
     by_class = [np.flatnonzero(train[1] == label) for label in range(10)]
     counts = rng.multinomial(ROWS, rng.dirichlet(np.full(10, 0.1), CLIENTS))
-    rows = np.array([np.concatenate(list(map(rng.choice, by_class, own))) for own in counts])
+    classes = np.array([np.repeat(range(10), own) for own in counts])
+    rows = np.zeros_like(classes)
+    for label, members in enumerate(by_class):
+        rows[classes == label] = rng.choice(members, counts[:, label].sum())
     start = [rng.normal(size=r * c) * (r > 1) * (2 / r) ** 0.5 for r, c in SHAPES]
     parameters = ndarrays_to_parameters([np.concatenate(start).astype("f4")])
     proxies = [SimpleNamespace(cid=str(client)) for client in range(COHORT)]
@@ -90,9 +100,9 @@ def run(train, scored, arm, noise, lr, clip, seed):
             ins = instructions[0][1]
             (sent,) = parameters_to_ndarrays(ins.parameters)
             rate = lr * ins.config.get("lr-scale", 1.0)
-            models = clipped_models(sent, train[0][cohort], train[1][cohort], rate, clip)
+            update = mean_update(sent, train[0][cohort], train[1][cohort], rate, clip)
             # Every reply holds the mean, as under secure aggregation.
-            mean = ndarrays_to_parameters([models.mean(axis=0)])
+            mean = ndarrays_to_parameters([sent + update])
             results = [(proxy, FitRes(Status(Code.OK, ""), mean, ROWS, {})) for proxy in proxies]
             parameters = strategy.aggregate_fit(number, results, [])[0] or parameters
         if number > ROUNDS - 10:
@@ -113,7 +123,7 @@ def climb(score, point):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--noise", type=float, nargs="+", default=[1.0, 3.0])
+    parser.add_argument("--noise", type=float, nargs="+", default=[0.1, 1.0, 3.0])
     arguments = parser.parse_args()
     logging.getLogger("flwr").setLevel(logging.ERROR)
     (inputs, labels), test = read(arguments.data_dir, "train"), read(arguments.data_dir, "t10k")

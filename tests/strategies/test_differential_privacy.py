@@ -289,3 +289,15 @@ def test_a_budget_that_runs_out_leaves_the_model_in_the_folder(tmp_path, warning
     assert ["drift-mean" in row for row in store.rounds()] == [False, True, False]
     assert store.outcome()["reason"] == "the privacy budget is spent" and store.model_file.exists()
     assert "would exceed max_epsilon" in warnings()[0]
+
+
+@pytest.mark.parametrize(("noise", "share"), [(0.0, 0.0), (4 / SIZE**0.5, 0.5), (1.0, 1.0)])
+def test_auto_trades_momentum_for_a_longer_average_as_the_noise_takes_over(api, noise, share):
+    """Every client steps a length of 1 along one straight path, and so does their mean."""
+    strategy = api.wrap(private(api, 4, noise), controller=DriftController.auto())
+    model, ahead = {"w": np.full(SIZE, 100.0)}, Client({"w": np.full(SIZE, 1e6)})
+    for number in range(1, 12):
+        model, metrics = api.run(strategy, model, [ahead] * 4, number)
+    window = metrics["control-averaging"] / (1 - metrics["control-averaging"])
+    assert metrics["control-momentum"] == pytest.approx(10 / 12 * (1 - share), abs=0.04)
+    assert window == pytest.approx(share * 10 / 10, abs=0.1)

@@ -310,7 +310,7 @@ def test_a_run_without_training_returns_the_initial_model():
 
 def test_a_subclasss_own_loop_runs_with_drift():
     class OwnLoop(FedAvg):
-        def start(self, grid, initial_arrays, num_rounds):
+        def start(self, grid: OnlyForTypeCheckers, initial_arrays, num_rounds):  # noqa: F821
             self.started = True
             return super().start(grid, initial_arrays, num_rounds + 1)
 

@@ -33,8 +33,11 @@ class Acceleration:
     steady: float = 0.4  # an agreement from which the path is too straight to average
     overshoot: float = -0.6
     smoothing: float = 0.6  # of the velocity, as a share of the averaging weight
+    noise_window: float = 0.1  # the share of all rounds over which privacy noise is averaged
 
-    def step(self, pace: Pace, agreement: float | None, plain: bool | None) -> Pace:
+    def step(
+        self, pace: Pace, agreement: float | None, plain: bool | None, noise: float = 0.0
+    ) -> Pace:
         """Return the pace after a kept round.
 
         Parameters
@@ -44,6 +47,9 @@ class Acceleration:
         plain
             Whether the strategy's result was the clients' mean; None if it is known to have no
             server optimiser.
+        noise
+            The share of the update's square that differential privacy added. Momentum would
+            multiply that noise, so it gives way to an average that lengthens with the run.
 
         Examples
         --------
@@ -61,10 +67,11 @@ class Acceleration:
         streak = pace.streak + 1 if agreement > self.overshoot else 0
         # Nesterov's schedule, begun anew after an overshoot (O'Donoghue and Candès, 2015).
         momentum = min(max(streak - 1, 0) / (streak + 1), self.max_momentum)
+        window = min(pace.window + 1, self.max_window) * noisy
         return Pace(
             agreement=smoothed,
-            window=min(pace.window + 1, self.max_window) * noisy,
+            window=window + noise * (self.noise_window * pace.streak - window),
             streak=streak,
-            momentum=0.0 if optimiser_seen else momentum,
+            momentum=0.0 if optimiser_seen else momentum * (1 - noise),
             optimiser_seen=optimiser_seen,
         )

@@ -57,7 +57,7 @@ class Observation:
         Most clients said that they used their settings.
     move : Move or None
         None if there is no result to compare with the model that was sent.
-    agreement, plain
+    agreement, plain, noise
         As `Acceleration.step` takes them.
     """
 
@@ -67,6 +67,7 @@ class Observation:
     move: Move | None = None
     agreement: float | None = None
     plain: bool | None = None
+    noise: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class Judge:
         elif self.stops and suspicion.blown_up:
             fate, pace = Fate.WITHHELD, Pace()
         elif self.controller and self.controller.acceleration and seen.move:
-            pace = self.controller.acceleration.step(pace, seen.agreement, seen.plain)
+            pace = self.controller.acceleration.step(pace, seen.agreement, seen.plain, seen.noise)
         return Memory(suspicion, control, pace), Verdict(fate, finding, signal)
 
 

@@ -84,7 +84,7 @@ def noise_for(inner: Inner, replies: Sequence[Reply]) -> Iterator[None]:
     """
     settings = {}
     if inner.private and not inner.accounted:
-        settings["num_sampled_clients"] = min(inner.setting("num_sampled_clients"), len(replies))
+        settings["num_sampled_clients"] = _cohort(inner, replies)
         settings["noise_multiplier"] = inner.setting("noise_multiplier") * extra_noise(
             inner, replies
         )
@@ -101,8 +101,17 @@ def extra_noise(inner: Inner, replies: Sequence[Reply]) -> float:
     if inner.accounted or (inner.has("DPFedAvgFixed") and not secure_workflow()):
         return 1.0  # They see to equal weights.
     weights = [reply.weight for reply in usable(replies)] + _stand_in_weights(replies, inner)
-    assumed = min(inner.setting("num_sampled_clients"), len(replies))
-    return max(1.0, assumed * max(weights) / (math.fsum(weights) or 1.0))
+    return max(1.0, _cohort(inner, replies) * max(weights) / (math.fsum(weights) or 1.0))
+
+
+def deviation(inner: Inner, replies: Sequence[Reply]) -> float:
+    """Return the standard deviation of the noise on each of a round's values."""
+    multiplier = inner.setting("noise_multiplier") * extra_noise(inner, replies)
+    return multiplier * clipping_norm(inner) / _cohort(inner, replies)
+
+
+def _cohort(inner: Inner, replies: Sequence[Reply]) -> int:
+    return min(inner.setting("num_sampled_clients"), len(replies))
 
 
 def averages(inner: Inner) -> bool:

@@ -10,6 +10,7 @@ from unbitrium_flwr.control.verdict import Fate, Judge, Memory, Observation, Ver
 from unbitrium_flwr.metrics.selection import statistics
 from unbitrium_flwr.strategies import moves
 from unbitrium_flwr.strategies.client_metrics import mean_loss
+from unbitrium_flwr.strategies.flower import privacy
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.global_models import GlobalModels
 from unbitrium_flwr.strategies.options import Options
@@ -96,6 +97,10 @@ class Steering:
         plain = False if inner.optimises else None
         if plain is None and not (inner.flowers_own or inner.private or summary is None):
             plain = math.isclose(step or 0.0, move.length, rel_tol=1e-3, abs_tol=1e-6 * move.norm)
+        if inner.private and move.length:
+            size = sum(layer.size for layer in layers if layer.measured)
+            noise = privacy.deviation(inner, this.replies) * math.sqrt(size)
+            seen = replace(seen, noise=min(noise / move.length, 1.0) ** 2)
         return replace(seen, agreement=self.models.agreement(start, result), plain=plain)
 
     def settle(
