@@ -57,6 +57,8 @@ class Inner:
         for holder in self.chain:  # grows while it finds strategies held by strategies
             held = [v for v in vars(holder).values() if isinstance(v, self.api.Strategy)]
             self.chain += [v for v in held if not any(v is known for known in self.chain)]
+        bases = {base for strategy in self.chain for base in type(strategy).__mro__}
+        self._classes = {b.__name__ for b in bases if getattr(self.api, b.__name__, None) is b}
         if self.has("FedXgbBagging", "FedXgbCyclic", "FedXgbNnAvg"):
             raise ValueError(
                 f"{type(self.chain[-1]).__name__} exchanges XGBoost trees. Drift is a distance "
@@ -89,8 +91,7 @@ class Inner:
 
     def has(self, *names: str) -> bool:
         """Say whether any of the strategies is an instance of one of Flower's named classes."""
-        classes = flower_classes(self.api, *names)
-        return any(isinstance(strategy, classes) for strategy in self.chain)
+        return not self._classes.isdisjoint(names)
 
     def setting(self, name: str, default: Any = None) -> Any:
         """Return an attribute of the outermost strategy that has it."""

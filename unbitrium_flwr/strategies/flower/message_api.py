@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
@@ -145,8 +145,9 @@ class DriftStrategy(Wrapper, Strategy):
         config, client = configs.get(key, ConfigRecord()), message.metadata.dst_node_id
         changes = self._rounds.changes(client, config)
         if changes or key in configs:
-            own = ConfigRecord({**config, **changes})
-            message.content = RecordDict({**message.content, key: own})
+            message.content, own = message.content.copy(), config.copy()
+            own.update(changes)
+            message.content[key] = own
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
