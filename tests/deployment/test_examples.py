@@ -5,8 +5,7 @@ import re
 
 import numpy as np
 import pytest
-
-from examples.numpy_client.classifier.client_app import LogisticClient
+from classifier.client_app import LogisticClient
 
 pytestmark = pytest.mark.flower
 
@@ -50,12 +49,12 @@ def test_a_deployment_survives_a_node_that_sends_nan_and_one_that_dies(flower):
 
 def test_a_numpy_client_simulation_reports_drift(flower):
     flower.start_superlink("--simulation")
-    flower.submit("examples/numpy_client", "--federation-config", "num-supernodes=4")
+    flower.submit("examples/numpy_client", "--federation-config", "num-supernodes=5")
     output = flower.output()
 
     weights, drifts = np.full(4, 0.5), []
     for _ in range(3):
-        fits = [LogisticClient(node).fit([weights], {"proximal_mu": 0.1}) for node in range(4)]
+        fits = [LogisticClient(node).fit([weights], {"proximal_mu": 0.1}) for node in range(5)]
         models = np.array([arrays[0] for arrays, _, _ in fits])
         drifts.append(np.linalg.norm(models - weights, axis=1))
         weights = models.mean(axis=0)

@@ -15,6 +15,7 @@ from tests.strategies.test_live import START, store_of
 from tests.strategies.test_restart import cut_at
 from unbitrium_flwr import DriftController
 from unbitrium_flwr.control import Decision
+from unbitrium_flwr.results import files
 
 MESSAGE, FIT = APIS
 SIZE = 20_000
@@ -200,12 +201,12 @@ def epsilon(multipliers, delta=1e-5):
     return high, mu * mu / 2 + mu * math.sqrt(2 * math.log(1 / delta))
 
 
-def assert_epsilon(reported, multipliers):
+def assert_epsilon(reported, multipliers, exact=True):
     # Canonne, Kamath and Steinke (2020), proposition 12, at the best order.
     orders, rho = np.linspace(1.1, 200, 20_000), sum(z**-2 for z in multipliers) / 2
     bounds = rho * orders + np.log1p(-1 / orders) - np.log(1e-5 * orders) / (orders - 1)
     assert reported == pytest.approx(bounds.min(), rel=2e-3)
-    assert epsilon(multipliers)[0] < reported < epsilon(multipliers)[1]
+    assert not exact or epsilon(multipliers)[0] < reported < epsilon(multipliers)[1]
 
 
 def real_accountant(**options):
@@ -273,6 +274,17 @@ def test_the_budget_stays_spent_through_rollbacks_and_restarts(api, tmp_path):
     assert rows[0]["control-discarded"] == 1 and len(set(noises)) == 2
     for row in rows:
         assert_epsilon(row["privacy-epsilon"], [4.0] * row["round"])
+
+
+def test_a_round_that_cannot_be_stored_releases_nothing(api, tmp_path, monkeypatch, caplog):
+    pytest.importorskip("dp_accounting")
+    caplog.set_level("INFO", logger="flwr")
+    strategy = api.wrap(private(api, 4, 1.0), drift_noise=1.0, out=tmp_path)
+    api.run(strategy, ZEROS, [AT_THE_CLIP] * 4)
+    monkeypatch.setattr(files, "write_records", Mock(side_effect=OSError("the disk is full")))
+    with pytest.raises(OSError, match="full"):
+        api.run(strategy, ZEROS, [AT_THE_CLIP] * 4, 2)
+    assert "Round 1, with noise" in caplog.text and "Round 2" not in caplog.text
 
 
 def test_a_budget_that_runs_out_leaves_the_model_in_the_folder(tmp_path, warnings):

@@ -13,6 +13,7 @@ from unbitrium_flwr.control import Decision
 from unbitrium_flwr.control.presets import CONTROLLERS
 from unbitrium_flwr.results import damage, files
 from unbitrium_flwr.results.manifest import Manifest
+from unbitrium_flwr.trackers import TensorBoard
 
 START = [np.full(6, 3.0)]
 
@@ -55,6 +56,16 @@ def test_a_callback_can_neither_end_a_run_nor_change_it(api, warnings):
     assert [metrics["drift-clients"] for metrics in seen] == [5] * 3
     np.testing.assert_array_equal(model[0], watched(api, descents(), 3)[0])
     assert sum("the tracker is down" in line for line in warnings()) == 1
+
+
+def test_a_tracker_is_a_callback(api, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    seen = []
+    with TensorBoard(tmp_path) as board:
+        callbacks = [board, lambda number, metrics: seen.append((number, metrics["drift-mean"]))]
+        run(api, api.wrap(make(api, START), on_round=callbacks), START, descents(), 2)
+    drawn = events.EventAccumulator(str(tmp_path)).Reload().Scalars("drift-mean")
+    np.testing.assert_allclose([(point.step, point.value) for point in drawn], seen, rtol=1e-6)
 
 
 def test_the_folder_has_every_round_while_the_run_goes_on(api, tmp_path):

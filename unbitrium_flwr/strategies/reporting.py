@@ -2,8 +2,10 @@
 
 import logging
 import math
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from unbitrium_flwr.metrics import DriftSummary, Severity
@@ -172,6 +174,26 @@ class Reporter:
         values["drift-severity"] = None if summary.severity is None else int(summary.severity)
         values["drift-dissimilarity"] = summary.dissimilarity if full else None
         return {key: v for key, v in values.items() if v is not None and math.isfinite(v)}
+
+
+@contextmanager
+def held_log() -> Iterator[None]:
+    """Log this thread's lines, warnings apart, only once the block has ended without an error."""
+    held, thread = [], threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        if record.thread != thread or record.levelno >= logging.WARNING:
+            return True
+        held.append(record)
+        return False
+
+    logger.addFilter(passes)
+    try:
+        yield
+    finally:
+        logger.removeFilter(passes)
+    for record in held:
+        logger.handle(record)
 
 
 def _log_round(server_round: int, metrics: Mapping[str, float]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, Parameters, Scalar
@@ -136,8 +137,8 @@ class LegacyDriftStrategy(Wrapper, Strategy):
             return None, {}
         results, masked = self._secure.unmask(results)
         inbox = fit_inbox.FitInbox(self._rounds, results, failures)
-        model, metrics = self._rounds.finish(server_round, inbox, masked)
-        journal.trained(server_round, model, metrics)
+        finish = partial(self._rounds.finish, server_round, inbox, masked)
+        model, metrics = journal.train(server_round, finish)
         if model is None:
             self._raise_if_all_failed(last_round=server_round == planned_rounds())
             return None, metrics

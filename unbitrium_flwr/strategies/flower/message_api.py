@@ -171,8 +171,8 @@ class DriftStrategy(Wrapper, Strategy):
             return None, None
         else:
             inbox.read_arrays(self._model_key, self._also_sent)
-            model, metrics = self._rounds.finish(server_round, inbox)
-            journal.trained(server_round, model, metrics)
+            finish = partial(self._rounds.finish, server_round, inbox)
+            model, metrics = journal.train(server_round, finish)
         if self._so_far is not None:
             self._raise_if_all_failed(last_round=False)
         arrays = None if model is None else records.to_record(model, like=inbox.result)

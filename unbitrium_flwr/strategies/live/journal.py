@@ -7,7 +7,8 @@ anyone, so the last stored one is evaluated again.
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,7 +16,7 @@ from unbitrium_flwr.results.manifest import ROUNDS_KEY
 from unbitrium_flwr.strategies.flower.inbox import Metrics
 from unbitrium_flwr.strategies.live.checkpoints import Checkpoints, Stateful
 from unbitrium_flwr.strategies.live.folder import Folder
-from unbitrium_flwr.strategies.reporting import logger
+from unbitrium_flwr.strategies.reporting import held_log, logger
 from unbitrium_flwr.strategies.rounds import Rounds
 from unbitrium_flwr.strategies.screening import Model
 
@@ -112,16 +113,22 @@ class Journal:
         self._round, self._metrics, self.model = server_round, {}, model
         self._began, self._is_saved, self._is_told = time.monotonic(), False, False
 
-    def trained(self, server_round: int, model: Model | None, metrics: Mapping[str, Any]) -> None:
-        """Store a round whose result is about to be returned."""
+    def train(
+        self, server_round: int, finish: Callable[[], tuple[Model | None, Metrics]]
+    ) -> tuple[Model | None, Metrics]:
+        """Finish a round, and store it before its result is returned."""
         if server_round != self._round:
-            return
-        if model is not None:
-            self.model, self._start = model, None
-        self._metrics |= metrics
-        self._save()
+            return finish()
+        # A round that is not stored is repeated, so its noised figures would go uncounted.
+        with held_log() if self._folder and self._rounds.inner.private else nullcontext():
+            model, metrics = finish()
+            if model is not None:
+                self.model, self._start = model, None
+            self._metrics |= metrics
+            self._save()
         if self.last_stage == TRAINING:
             self.close()
+        return model, metrics
 
     def evaluated(self, server_round: int, stage: str, metrics: Mapping[str, Any] | None) -> None:
         """Add an evaluation's metrics to their round."""

@@ -1,0 +1,1 @@
+"""Federated logistic regression under secure aggregation and differential privacy."""
