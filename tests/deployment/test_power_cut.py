@@ -33,7 +33,7 @@ WRAP = f"""
 """
 
 
-def sources(folder):
+def sources(folder, env):
     """Return a git URL and a wheel of this working tree."""
     shutil.copytree(ROOT / "unbitrium_flwr", folder / "unbitrium_flwr")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -46,7 +46,7 @@ def sources(folder):
         [*git, "tag", "pinned"],
         [sys.executable, "-m", "uv", "build", "-q", "--wheel", "--python", sys.executable],
     ):
-        subprocess.run(command, cwd=folder, check=True)
+        subprocess.run(command, cwd=folder, env=env, check=True)
     return f"git+{folder.as_uri()}@pinned", next(folder.glob("dist/*.whl")).as_uri()
 
 
@@ -65,7 +65,7 @@ def submit(flower, source, out):
 
 
 def test_a_killed_deployment_ends_as_an_unbroken_one_with_its_budget_spent(flower, tmp_path):
-    out, (url, wheel) = tmp_path / "live", sources(tmp_path / "clone")
+    out, (url, wheel) = tmp_path / "live", sources(tmp_path / "clone", flower.env)
     submit(flower, url, out)
     flower.wait_until(lambda: flower.log("node0").count("Receiving: train") == 4 or flower.ended())
     flower.close()
