@@ -34,8 +34,13 @@ def test_the_run_config_declares_every_setting_with_its_default():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     defaults = RunSettings().model_dump() | Host().model_dump()
     as_text = {"partitioner-options": "{}", "options": "{}", "augment": "", "metrics": ""}
-    as_text["ignore-columns"] = ""
-    assert project["tool"]["flwr"]["app"]["config"] == defaults | as_text | {"out": ""}
+    as_text |= {"ignore-columns": "", "lr": "auto"}
+    declared = project["tool"]["flwr"]["app"]["config"]
+    assert declared == defaults | as_text | {"out": ""}
+    settings = {key: declared[key] for key in RunSettings.key_names()}
+    assert RunSettings.parse(settings) == RunSettings()
+    changes = [{"optimizer": "adam"}, {"task": "regression"}, {"optimizer": "adam", "lr": 0.1}]
+    assert [RunSettings.parse(settings | change).lr for change in changes] == [0.001, 0.01, 0.1]
     assert tuple(MODELS) == MODEL_NAMES
 
 

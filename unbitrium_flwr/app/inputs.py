@@ -6,7 +6,7 @@ from typing import Any
 
 from unbitrium_flwr.app.clients import Clients, split_among_clients
 from unbitrium_flwr.app.job import decode_data
-from unbitrium_flwr.app.settings import Host, RunSettings
+from unbitrium_flwr.app.settings import MODM_ONLY, Host, RunSettings
 from unbitrium_flwr.app.user_code import code_fingerprints
 from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.training.data.cache import is_shared, open_shared, share
@@ -21,18 +21,7 @@ _READING_SETTINGS = {
     "split_column",
     "ignore_columns",
 }
-_SPLIT_SETTINGS = {
-    "seed",
-    "num_clients",
-    "partitioner",
-    "partitioner_options",
-    "mixture",
-    "client_sizes",
-    "use_all_rows",
-    "follow_frequencies",
-    "with_replacement",
-    "min_client_size",
-}
+_SPLIT_SETTINGS = {"seed", "num_clients", "partitioner", "partitioner_options", *MODM_ONLY}
 
 
 @dataclass(frozen=True)

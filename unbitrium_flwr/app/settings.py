@@ -43,7 +43,7 @@ FLOWER_PARTITIONERS = {
 DEFAULT_CLIENTS = 20
 MAX_CLIENTS = 1_000_000
 _SIZE_RULES = ("equal", "lognormal", "fitted")
-_MODM_ONLY = (
+MODM_ONLY = (
     "mixture",
     "client_sizes",
     "use_all_rows",
@@ -262,7 +262,7 @@ class RunSettings(Table):
         if self.optimizer in ("adam", "adamw"):
             needs["momentum"] = 'optimizer = "sgd"'
         if self.split != "modm":
-            needs |= dict.fromkeys(_MODM_ONLY, 'partitioner = "modm"')
+            needs |= dict.fromkeys(MODM_ONLY, 'partitioner = "modm"')
         if self.split not in FLOWER_PARTITIONERS:
             needs["partitioner_options"] = "one of Flower's partitioners"
         return {name.replace("_", "-"): need for name, need in needs.items()}
@@ -295,6 +295,8 @@ class RunSettings(Table):
     @classmethod
     def _default_rate(cls, values: dict[str, Any]) -> dict[str, Any]:
         """The rate that suits SGD on a cross-entropy ruins these."""
+        if values.get("lr") == "auto":  # A run config cannot leave a key out.
+            values = {key: value for key, value in values.items() if key != "lr"}
         if str(values.get("optimizer")).lower() in ("adam", "adamw"):
             return {"lr": 0.001} | values
         return {"lr": 0.01} | values if str(values.get("task")).lower() == "regression" else values
