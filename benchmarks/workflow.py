@@ -193,11 +193,17 @@ class AnsweringGrid:
     def get_node_ids(self):
         return range(10)
 
-    def send_and_receive(self, messages, timeout):
+    def push_messages(self, messages):
+        self._sent = list(messages)
+        for number, message in enumerate(self._sent):
+            vars(message.metadata)["_message_id"] = str(number)  # as Flower's grids do
+        return [message.metadata.message_id for message in self._sent]
+
+    def pull_messages(self, message_ids):
         metrics = MetricRecord({"num-examples": 100, "loss": 0.5})
         return [
             Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
-            for arrays, message in zip(self._models, messages, strict=False)
+            for arrays, message in zip(self._models, self._sent, strict=True)
         ]
 
 
