@@ -56,6 +56,7 @@ def stock_study(flwr_run, runs, seeds, folder):
         if settings.seed in chosen:
             mu = settings.proximal_mu * (settings.strategy == "fedprox")
             config = f"data='{folder}' mu={mu} seed={settings.seed}"
+            config += f" rounds={settings.num_server_rounds}"
             seconds, output = flwr_run(PEERS / "stock_flower", settings.num_clients, config)
             a_round, accuracy = printed_rounds(output)
             totals.append(seconds)

@@ -75,4 +75,4 @@ def main(grid, context):
     sampling = {"fraction_train": 0.1, "fraction_evaluate": 0.0, "min_available_nodes": 100}
     sampling["min_train_nodes"] = 10
     strategy = FedProx(proximal_mu=config["mu"], **sampling) if config["mu"] else FedAvg(**sampling)
-    strategy.start(grid, ArrayRecord(lenet().state_dict()), num_rounds=10, evaluate_fn=evaluate)
+    strategy.start(grid, ArrayRecord(lenet().state_dict()), config["rounds"], evaluate_fn=evaluate)
