@@ -5,6 +5,7 @@ the same replies, each in memory of its own, and take turns; the best time of ea
 """
 
 import argparse
+import gc
 import logging
 import math
 import tracemalloc
@@ -159,6 +160,8 @@ class Run:
         api, self.number, start = self.api, self.number + 1, clock()
         messages = api.configure(self.strategy, self.number, self.model)
         configuring = clock() - start
+        if tracemalloc.is_tracing():
+            gc.collect()  # Flower leaves arrays in reference cycles
         self.held = tracemalloc.get_traced_memory()[0]
         clients = trained(self._received(messages), api.clients, self.step, shift=self.number)
         aggregate = api.aggregation(self.strategy, self.number, messages, clients)

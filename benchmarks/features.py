@@ -19,9 +19,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from unbitrium_flwr.results.files import write_records
-from unbitrium_flwr.training import LocalSettings, ProximalTerm, local
+from unbitrium_flwr.training import LocalSettings, ProximalTerm
+from unbitrium_flwr.training.local import loop
+from unbitrium_flwr.training.local.examples import Examples
+from unbitrium_flwr.training.local.optimizers import build_optimizer
 from unbitrium_flwr.training.models import build_model
 from unbitrium_flwr.training.records import to_record
+from unbitrium_flwr.training.tasks import Classification
 
 # The shape of an input, the batch size, and the batches in an epoch.
 MODELS = {
@@ -49,7 +53,7 @@ def local_epoch(name):
     shape, batch, batches = MODELS[name]
     inputs, labels = torch.rand(batch * batches, *shape), torch.randint(10, (batch * batches,))
     model, rng = build_model(name, shape, 10), np.random.default_rng(0)
-    examples = local.Examples(inputs.numpy(), labels.numpy(), np.arange(len(labels)))
+    examples = Examples(inputs.numpy(), labels.numpy(), np.arange(len(labels)))
 
     def usual():
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -58,9 +62,14 @@ def local_epoch(name):
             optimizer.step()
             optimizer.zero_grad()
 
-    return usual, partial(
-        local.train, model, examples, LocalSettings(1e-3, 1, 0), rng, batch_size=batch
-    )
+    def ours():
+        optimizer = build_optimizer("sgd", list(model.parameters()), 1e-3)
+        client = loop.Client(
+            model, Classification(), optimizer, LocalSettings(1e-3, 1, 0), examples
+        )
+        loop.train(client, rng, batch)
+
+    return usual, ours
 
 
 def checkpoint(name, path):
