@@ -1,4 +1,4 @@
-"""`auto` around Flower's DP wrapper, beside tuned DP-FedAvg at the same epsilon. 5 CPU-minutes.
+"""`auto` around Flower's DP wrapper, beside tuned DP-FedAvg at the same epsilon. 3 CPU-minutes.
 
 Fashion-MNIST at 14 x 14 pixels, an MLP with 32 hidden units, and 1,000 clients of 50 rows whose
 classes follow Dirichlet(0.1). Each of 100 rounds trains 50 of them for one epoch. Every arm climbs
