@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from flwr.app import ArrayRecord
 
-from tests.in_process import LocalGrid, run_study_here
+from tests.in_process import LocalGrid, run_study_here, series
 from tests.private_flower import ROOT
 from tests.report.by_hand import said
 from tests.study.tiny import TINY
@@ -64,6 +64,8 @@ def test_toml_blocks_are_studies(page, tmp_path):
         manifest = run_study_here(tomllib.loads(block) | {"code-dir": str(tmp_path)}, out)
         needed = needed_runs(manifest, choose(manifest, out))
         assert {run.store(out).outcome()["status"] for run in needed} == {"finished"}
+        losses = [series(run.store(out), "loss") for run in needed]
+        assert any(loss[-1] < loss[0] for loss in losses), block
 
 
 def commands(*names):

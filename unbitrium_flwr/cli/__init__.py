@@ -1,6 +1,8 @@
 """The `unbitrium-flwr` command."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +18,7 @@ COMMANDS = {
     "partition": partition,
     "fit": fit,
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,6 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         )
     arguments = parser.parse_args(argv)
+    if argv is None:  # The process is ours. Collecting among torch's objects costs it seconds.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     try:
         with needs_simulation_extra(f"`unbitrium-flwr {arguments.command}`"):
             COMMANDS[arguments.command].run(arguments)

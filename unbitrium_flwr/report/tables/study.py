@@ -80,7 +80,7 @@ def _names(summary: ArmSummary, *, with_flags: bool = False) -> dict[str, str]:
 def _rounds_to_target(line: Mapping[str, Any]) -> str:
     rounds = "not reached" if line["rounds-to-target"] is None else f"{line['rounds-to-target']:g}"
     if 0 < line["reached-target"] < line["seeds"]:
-        rounds += f" ({line['reached-target']} of {line['seeds']})"
+        rounds += f" ({line['reached-target']} of {line['seeds']} seeds)"
     return rounds
 
 
