@@ -9,7 +9,6 @@ import pytest
 from tests.in_process import run_study_here
 from tests.study.tiny import TINY
 from unbitrium_flwr.study import run_study
-from unbitrium_flwr.study.config import read_study
 from unbitrium_flwr.study.progress import StudyProgress
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -48,24 +47,25 @@ def in_wandb(folder):
     return points
 
 
-def track(config, out):
-    progress = StudyProgress(read_study(config, None), out, show_rounds=False, quiet=True)
+def track(manifest, out):
+    progress = StudyProgress(manifest, out, show_rounds=False, quiet=True)
     with progress.trackers:
         assert progress.all_finished()
 
 
 @pytest.mark.parametrize("read", [in_tensorboard, in_mlflow, in_wandb])
-def test_a_continued_study_sends_each_round_once(tmp_path, monkeypatch, capsys, read):
+def test_a_continued_and_renamed_arm_sends_each_round_once(tmp_path, monkeypatch, capsys, read):
     settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.chdir(tmp_path)
     out = tmp_path / "out"
-    for rounds in (2, 3):
+    for rounds, name in ((2, "FedAvg"), (3, "Renamed")):
         config = TINY | {"num-server-rounds": rounds, "trackers": [read.__name__[3:]]}
-        (run,) = run_study_here(config, out).runs
-        track(config, out)
+        manifest = run_study_here(config | {"arms": [{"name": name}]}, out)
+        track(manifest, out)
+    (run,) = manifest.runs
     assert "The tracker" not in capsys.readouterr().err
     expected = [(row["round"], pytest.approx(row["accuracy"])) for row in run.store(out).rounds()]
     assert read(out / "trackers") == expected
@@ -73,14 +73,13 @@ def test_a_continued_study_sends_each_round_once(tmp_path, monkeypatch, capsys, 
 
 
 def test_a_failing_tracker_ends_no_study_and_catches_up_later(tmp_path, capsys):
-    config = TINY | {"trackers": ["tensorboard"]}
-    run_study_here(config, tmp_path)
+    manifest = run_study_here(TINY | {"trackers": ["tensorboard"]}, tmp_path)
     (tmp_path / "trackers").mkdir()
     (tmp_path / "trackers/tensorboard").write_text("in the way")
-    track(config, tmp_path)
+    track(manifest, tmp_path)
     assert "The tracker tensorboard failed" in capsys.readouterr().err
     (tmp_path / "trackers/tensorboard").unlink()
-    track(config, tmp_path)
+    track(manifest, tmp_path)
     assert len(in_tensorboard(tmp_path / "trackers")) == 3
 
 

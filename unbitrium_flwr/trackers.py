@@ -57,6 +57,7 @@ class TensorBoard(Tracker):
         with needs_extra("The TensorBoard tracker", "tensorboard"):
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
         self._writer = EventFileWriter(str(Path(folder).expanduser()))
+        self.run_id = Path(folder).name
         super().__init__()
 
     def _send(self, round_number: int, numbers: dict[str, float]) -> None:

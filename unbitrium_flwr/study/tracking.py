@@ -78,7 +78,7 @@ class StudyTrackers:
         used = {key: value for key, value in run.settings.items() if key not in run.unused}
         params = {"arm": run.arm, **used}
         if name == "tensorboard":
-            return TensorBoard(folder / name / _readable_name(run))
+            return TensorBoard(folder / name / Path(run_id or _readable_name(run)).name)
         if name == "mlflow":
             uri = os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
             return MLflow(
