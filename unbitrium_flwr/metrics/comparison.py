@@ -144,9 +144,11 @@ class _Reader:
                 yield from (self._read(data, slice(0, size)) for data in group)
 
     def _norms(self, span: slice) -> list[float]:
-        out, data = self.mean and self.mean[span], self.layer.base
-        in_place = out is not None and out.dtype == self._work
-        update = out if in_place else np.zeros(span.stop - span.start, self._work)
+        out, data = self.mean[span] if self.mean else None, self.layer.base
+        if out is not None and out.dtype == self._work:
+            update = out
+        else:
+            update = np.zeros(span.stop - span.start, self._work)
         exact = update.copy() if data is None else self._read(data, span)
         base = exact.astype(self._work, copy=False)
         size = kernel.quick_norm(base)
@@ -166,7 +168,7 @@ class _Reader:
             # Where the update all but erases the old values, their rounding would swamp the new.
             if step > 0.9 * size > 0 and np.abs(mean).max() < np.abs(base).max() / 16:
                 return self._carefully(span, exact)
-            if not in_place:
+            if mean is not out:
                 out[:] = mean if self._dtype.kind == "f" else np.rint(mean)
         return [size, step, *drifts]
 

@@ -105,7 +105,7 @@ class ClientDriftNorm:
                 found[name] = kernel.pair_norms(ours.ravel(), theirs.ravel(), self.normalize)
                 continue
             if ours.strides == theirs.strides and not ours.flags.c_contiguous:  # as channels-last
-                axes = np.argsort(theirs.strides)[::-1]
+                axes = np.argsort(theirs.strides)[::-1].tolist()
                 ours, theirs = ours.transpose(axes), theirs.transpose(axes)
             found[name], values = (0.0, 0.0), values + theirs.size
             jobs += [(name, ours, theirs, span) for span in workers.spans(kernel.real_size(ours))]

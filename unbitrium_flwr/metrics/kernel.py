@@ -37,7 +37,7 @@ def quick_drifts(
     Several clients may come as the rows of a matrix of at most ONE_CALL values.
     """
     drifts: list[float] = []
-    moved = None
+    moved = np.empty_like(base)
     for values in clients:
         if values.ndim == 2:
             rows = values.astype(base.dtype)
@@ -46,7 +46,7 @@ def quick_drifts(
             lengths = list(map(math.sqrt, np.vecdot(rows, rows).tolist()))
             drifts += lengths if min(lengths) >= _TINY else map(quick_norm, rows)
         else:
-            moved = np.subtract(values, base, moved)
+            np.subtract(values, base, moved)
             drifts.append(quick_norm(moved))
             moved *= shares[len(drifts) - 1]
             update += moved

@@ -42,7 +42,7 @@ def map_jobs[J, R](run: Callable[[J], R], jobs: Sequence[J], values: int) -> Ite
 @np.errstate(all="ignore")
 def map_blocks[R](run: Callable[..., R], groups: Iterable[Sequence[Any]]) -> list[R]:
     """Call `run` on like blocks of each group's flat arrays, or of None in an array's place."""
-    jobs = [
+    jobs: list[list[Any]] = [
         [None if array is None else array[span] for array in group]
         for group in groups
         for span in spans(len(group[0]))

@@ -1,7 +1,7 @@
 """Present Message API replies to the round, and hand them to the inner strategy."""
 
 import copy
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
@@ -26,6 +26,7 @@ class MessageInbox:
                 failed.append(message)
                 continue
             found = records_of(message.content, MetricRecord)
+            metrics: Mapping[str, object]
             if len(found) == 1:  # a copy for each of many clients could outweigh a small model
                 (metrics,) = found.values()
             else:
