@@ -145,6 +145,26 @@ def test_a_hugging_face_image_folder(tmp_path, splits):
     assert data.test_labels.tolist() == [int(index >= 2) for index in held_out]
 
 
+def test_a_column_of_numbers_beside_images_gives_a_regression_its_values(tmp_path):
+    (folder := tmp_path / "faces" / "train").mkdir(parents=True)
+    rows = ["file_name,age,height,name"]
+    for index, age in enumerate([20, 35, 35, 60, 20, 81]):
+        Image.fromarray(PIXELS[index]).save(folder / f"{index}.png")
+        rows.append(f"{index}.png,{age},{age + 0.5},n{index}")
+    (folder / "metadata.csv").write_text("\n".join(rows))
+
+    def load(column, targets):
+        return load_dataset(f"hf:faces#{column}", str(tmp_path), targets=targets)
+
+    assert load("age", "values").test_labels.tolist() == [20, 81]
+    assert load("age", "classes").class_names == ["20", "35", "60", "81"]
+    assert load("height", "auto").test_labels.tolist() == [20.5, 81.5]
+    with pytest.raises(ValueError, match="'height' holds real numbers"):
+        load("height", "classes")
+    with pytest.raises(ValueError, match="'name' holds no numbers"):
+        load("name", "values")
+
+
 def test_16_bit_images_keep_their_values_and_a_folder_is_read_in_silence(tmp_path, monkeypatch):
     import datasets
 

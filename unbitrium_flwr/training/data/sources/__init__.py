@@ -106,7 +106,8 @@ def load_dataset(
 
         source, _, label = name.removeprefix("hf:").partition("#")
         folder = Path(data_dir or code_dir).expanduser() / Path(source).expanduser()
-        data = load_huggingface(str(folder) if folder.is_dir() else source, label or label_column)
+        source = str(folder) if folder.is_dir() else source
+        data = load_huggingface(source, label or label_column, targets)
     return data.with_targets(targets)
 
 

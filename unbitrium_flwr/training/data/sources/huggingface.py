@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL.Image import fromarray
 
-from unbitrium_flwr.training.data.dataset import Dataset
+from unbitrium_flwr.training.data.dataset import Dataset, Targets
 
 _SIDE_FOR_MIXED_SIZES = 64
 _PROBED_IMAGES = 200
 
 
-def load_huggingface(name: str, label: str = "") -> Dataset:
+def load_huggingface(name: str, label: str, targets: Targets) -> Dataset:
     """Decode a data set. `label` names the label column where that is not plain."""
     train, test = _splits(name, _load_unreported(name))
     image = _only_column(train, datasets.Image, "image", "keep one image column")
@@ -26,10 +26,7 @@ def load_huggingface(name: str, label: str = "") -> Dataset:
     if missing := sum(column.null_count for column in values):
         raise ValueError(f"{missing} rows of {name} have no {label!r}")
     labels = np.concatenate([column.to_numpy() for column in values])
-    if isinstance(train.features[label], datasets.ClassLabel):
-        class_names = train.features[label].names
-    else:
-        class_names, labels = np.unique(labels, return_inverse=True)
+    labels, class_names = _classes_or_values(labels, train.features[label], label, targets)
 
     mode, size = _common_format(train, image)
     pixels = [_decode(split, image, mode, size) for split in (train, test)]
@@ -39,8 +36,27 @@ def load_huggingface(name: str, label: str = "") -> Dataset:
         white = np.abs(pixels[0]).max() or 1
         pixels = [part / white for part in pixels]
     return Dataset.of(
-        (pixels[0], labels[: len(train)]), (pixels[1], labels[len(train) :]), list(class_names)
+        (pixels[0], labels[: len(train)]), (pixels[1], labels[len(train) :]), class_names
     )
+
+
+def _classes_or_values(
+    labels: NDArray[Any], feature: Any, column: str, targets: Targets
+) -> tuple[NDArray[Any], list[str] | None]:
+    """Return class numbers with the classes' names, or real targets."""
+    if isinstance(feature, datasets.ClassLabel):
+        return labels, list(feature.names)
+    has_fractions = labels.dtype.kind == "f" and (labels % 1 != 0).any()
+    if targets == "classes" and has_fractions:
+        raise ValueError(
+            f'column {column!r} holds real numbers, not classes. Set task = "regression"'
+        )
+    if targets == "values" or has_fractions:
+        if labels.dtype.kind not in "iubf":
+            raise ValueError(f"column {column!r} holds no numbers, which a regression needs")
+        return labels.astype(np.float32), None
+    names, codes = np.unique(labels, return_inverse=True)
+    return codes, list(names)
 
 
 def _load_unreported(name: str) -> Any:
