@@ -31,6 +31,7 @@ def serve(grid, context):
         time.sleep(0.05)
     messages = [Message(RecordDict(), node, "query", group_id=sys.argv[2]) for node in nodes]
     assert [reply.has_error() for reply in grid.send_and_receive(messages)] == [False] * WORKERS
+    assert not grid.state.message_store  # It would grow for as long as a study runs.
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
-"""Flower's simulation engine, without two of its limits. Nothing else reaches inside it.
+"""Flower's simulation engine, without three of its limits. Nothing else reaches inside it.
 
 Flower feeds each worker from a thread, in a pool that stops at min(32, this machine's CPUs + 4).
-It also finds a message only by asking every SuperNode ten times a second. The `simulation` extra
-pins Flower's minor version for this file's sake.
+It finds a message only by asking every SuperNode ten times a second, and its store keeps every
+message's metadata until the process ends. The `simulation` extra pins Flower's minor version for
+this file's sake.
 """
 
 import threading
@@ -13,58 +14,55 @@ from functools import partial
 from queue import Empty, Queue, SimpleQueue
 from typing import Any, cast
 from unittest.mock import patch
+from uuid import uuid4
 
 import flwr.simulation
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.server.superlink.fleet.vce import vce_api
-from flwr.server.superlink.linkstate import LinkState
 from flwr.serverapp import Grid, ServerApp
 
 _MOST_WORKERS = 100_000
 
 
-class _PromptGrid:
-    """A Grid that tells the engine of each message, and asks only for replies that have come."""
+class _DirectGrid:
+    """A Grid that hands messages straight to the engine's workers, and keeps none of them."""
 
     grid: Grid
 
     def __init__(self) -> None:
-        self._addressees: SimpleQueue[int | None] = SimpleQueue()
-        self._answered: set[str] = set()
+        self._outbox: SimpleQueue[Message | None] = SimpleQueue()
+        self._replies: dict[str, Message] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.grid, name)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        messages = list(messages)
-        message_ids = list(self.grid.push_messages(messages))
+        message_ids = []
         for message in messages:
-            self._addressees.put(message.metadata.dst_node_id)
+            message_ids.append(str(uuid4()))
+            vars(message.metadata)["_message_id"] = message_ids[-1]  # It has no setter.
+            self._outbox.put(message)
         return message_ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
-        ready = [message_id for message_id in message_ids if message_id in self._answered]
-        self._answered.difference_update(ready)
-        return self.grid.pull_messages(ready) if ready else []
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [self._replies.pop(asked) for asked in message_ids if asked in self._replies]
 
     def send_and_receive(self, messages: Iterable[Message], **options: Any) -> Iterable[Message]:
         return type(self.grid).send_and_receive(cast(Grid, self), messages, **options)
 
-    def hand_out(self, state: LinkState, queue: Queue[Message], *_: object) -> None:
+    def hand_out(self, _state: object, queue: Queue[Message], *_: object) -> None:
         """Stand in for Flower's `add_messages_to_queue`."""
-        while (node := self._addressees.get()) is not None:
-            for message in state.get_messages(dst_node_id=node, limit=1):
-                queue.put(message)
-                state.acknowledge_messages([message.metadata.message_id])
+        while (message := self._outbox.get()) is not None:
+            queue.put(message)
 
-    def take_in(self, state: LinkState, queue: Queue[Message], stop: threading.Event) -> None:
+    def take_in(self, _state: object, queue: Queue[Message], stop: threading.Event) -> None:
         """Stand in for Flower's `put_message_into_state`."""
         while not stop.is_set():
             with suppress(Empty):
-                state.store_messages([reply := queue.get(timeout=0.1)])
-                self._answered.add(reply.metadata.reply_to_message_id)
-        self._addressees.put(None)
+                reply = queue.get(timeout=0.1)
+                self._replies[reply.metadata.reply_to_message_id] = reply
+        self._outbox.put(None)
 
 
 def run_simulation(
@@ -75,18 +73,18 @@ def run_simulation(
     verbose: bool = False,
 ) -> None:
     """Run on the Ray that this process has joined."""
-    prompt, server_app = _PromptGrid(), ServerApp()
+    direct, server_app = _DirectGrid(), ServerApp()
 
     @server_app.main()
     def main(grid: Grid, context: Context) -> None:
-        prompt.grid = grid
-        serve(cast(Grid, prompt), context)
+        direct.grid = grid
+        serve(cast(Grid, direct), context)
 
     with patch.multiple(
         vce_api,
         ThreadPoolExecutor=partial(ThreadPoolExecutor, _MOST_WORKERS),
-        add_messages_to_queue=prompt.hand_out,
-        put_message_into_state=prompt.take_in,
+        add_messages_to_queue=direct.hand_out,
+        put_message_into_state=direct.take_in,
     ):
         flwr.simulation.run_simulation(
             server_app,
