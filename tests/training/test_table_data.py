@@ -153,6 +153,7 @@ def changed(row, column, value):
         (SMALL[:-8], {}, "line 7 has 4 cells"),
         (changed(3, "outcome", "NA"), {}, "line 5, column 'outcome': 'NA' is no label"),
         (changed(3, "outcome", "Ill"), {}, "'Ill' and 'ill' look like one class"),
+        (changed(3, "ward", "x."), {}, "'x' and 'x.' look like one category of column 'ward'"),
         (changed(3, "site", ""), {}, "line 5, column 'site': '' is no client"),
         (changed(3, "age", "<5"), {}, "line 5, column 'age': '<5' is not a number"),
         (patients()[0].assign(share="5%"), {}, "line 2, column 'share': '5%' has a unit"),

@@ -132,4 +132,7 @@ def refuse_double_spellings(names: Sequence[str], what: str) -> None:
         spellings[plain.casefold().rstrip(".") if len(plain) > 1 else plain].append(name)
     for first, *others in spellings.values():
         if others:
-            raise ValueError(f"{first!r} and {others[0]!r} look like one {what}. Spell it one way.")
+            raise ValueError(
+                f"{first!r} and {others[0]!r} look like one {what}. Spell it one way or, if they "
+                "are two, let them differ by more than case, spaces or a full stop."
+            )

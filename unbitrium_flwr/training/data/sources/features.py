@@ -5,7 +5,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from unbitrium_flwr.partitioning.tables.cells import first_of
-from unbitrium_flwr.partitioning.tables.values import as_text, counts_up, is_missing
+from unbitrium_flwr.partitioning.tables.values import (
+    as_text,
+    counts_up,
+    is_missing,
+    refuse_double_spellings,
+)
 
 MAX_CATEGORIES = 1000
 MAX_VALUES = 2_000_000_000
@@ -80,5 +85,6 @@ def _one_hot(text: pd.Series, training: NDArray[np.bool_]) -> Features:
             f"column {text.name!r} has {len(seen):,} different texts, such as {categories[-1]!r}: "
             f"too many for categories. Turn it into plain numbers or fewer groups, or {_LEAVE_OUT}"
         )
+    refuse_double_spellings(list(categories), f"category of column {text.name!r}")
     names = (f"= {category}" if category else "is missing" for category in categories[seen])
     return {f"{text.name} {name}": codes == code for name, code in zip(names, seen, strict=True)}
