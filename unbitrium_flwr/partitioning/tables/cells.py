@@ -15,6 +15,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
 from unbitrium_flwr.partitioning.checks import listing, suggestion
 
@@ -99,6 +101,38 @@ def read_table(path: Path) -> Table:
     if "\0" in text:
         raise ValueError("it is not UTF-8 text. Save it as 'CSV UTF-8'.")
     separator = max(_SEPARATORS, key=lambda candidate: _agreement(text, candidate))
+    cells, widths = _even_lines(text, separator) or _any_lines(text, separator)
+    cells = cells.set_axis(widths.index.rename("line")).apply(lambda column: column.str.strip())
+    return _without_margins(cells, widths, separator)
+
+
+def _even_lines(text: str, separator: str) -> tuple[pd.DataFrame, pd.Series] | None:
+    """Let Arrow read a file whose every line is a row of one width. It is much faster."""
+    first = text[: text.find("\n")]
+    names = [str(number) for number in range(len(next(_rows(first, separator), ())))]
+    # Arrow misses a quote that follows a space, and accepts one that the last line leaves open.
+    if separator == " " or len(names) < 2 or ' "' in text or _ends_in_open_quote(text, separator):
+        return None
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(text.encode()),
+            arrow_csv.ReadOptions(column_names=names),
+            arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != text.rstrip("\n").count("\n") + 1:
+        return None
+    return table.to_pandas(), pd.Series(len(names), pd.RangeIndex(1, len(table) + 1))
+
+
+def _ends_in_open_quote(text: str, separator: str) -> bool:
+    last = text.rstrip("\n").rpartition("\n")[2]
+    return len(list(_rows(f"{last}\nnext", separator))) == 1
+
+
+def _any_lines(text: str, separator: str) -> tuple[pd.DataFrame, pd.Series]:
     # pandas pads a short line in silence, so the lines are measured apart.
     reader = _rows(text, separator)
     measured = [(reader.line_num, len(row)) for row in reader]
@@ -114,8 +148,7 @@ def read_table(path: Path) -> Table:
         skipinitialspace=True,
         skip_blank_lines=False,
     )
-    cells = cells.set_axis(widths.index.rename("line")).apply(lambda column: column.str.strip())
-    return _without_margins(cells, widths, separator)
+    return cells, widths
 
 
 def _rows(text: str, separator: str) -> Any:

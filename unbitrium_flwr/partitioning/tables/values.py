@@ -29,7 +29,7 @@ def _number_pattern(decimal: str) -> str:
 
 def as_text(column: pd.Series) -> pd.Series:
     """Return a column of any type as text, with "" for no value."""
-    return column.astype(str).where(column.notna(), "")
+    return column.astype(str).fillna("")
 
 
 def is_missing(column: pd.Series) -> pd.Series:
@@ -71,10 +71,10 @@ def _readings(column: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.float6
     text = as_text(column)
     with suppress(pa.ArrowInvalid):  # Most columns are plain numbers, which Arrow reads fastest.
         plain = np.array(pa.array(text.mask(text == "", "nan")).cast(pa.float64()))
-        if not text.str.contains(".", regex=False).any():
-            return plain, plain
         if text.head(_SAMPLED_CELLS).str.contains(r"\.(?:\d{1,2}$|\d{4})").any():
             return plain, np.full(len(plain), np.nan)
+        if not text.str.contains(".", regex=False).any():
+            return plain, plain
     codes, distinct = text.factorize()
     readings = []
     for decimal in _OTHER_MARK:

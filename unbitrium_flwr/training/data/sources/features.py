@@ -44,7 +44,7 @@ def _encode(cells: pd.Series, numbers: pd.Series, training: NDArray[np.bool_]) -
     if cells.dtype.kind in "mM":
         raise ValueError(f"column {cells.name!r} holds times. Make them numbers, or {_LEAVE_OUT}")
     missing = numbers.isna()
-    words = missing & ~is_missing(cells[missing]).reindex(cells.index, fill_value=False)
+    words = missing & ~is_missing(cells) if missing.any() else missing
     if not words.any():
         return {} if _is_index(numbers) else _standardized(numbers, training)
     if words.sum() <= numbers.count() and cells.nunique() > _MOST_MIXED_CATEGORIES:
