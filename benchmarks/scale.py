@@ -4,6 +4,7 @@ Usage: python benchmarks/scale.py
 """
 
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -37,12 +38,14 @@ def study(folder, clients, rounds):
     process = psutil.Popen(
         ["unbitrium-flwr", "study", path, "--out", out], stdout=subprocess.DEVNULL
     )
-    used = {}
+    used, goals = {}, list(range(25, rounds, 90))
     while process.poll() is None:
         done = sum(file.read_text().count("\n") - 1 for file in out.glob("runs/*/rounds.jsonl"))
-        if 5 < done < rounds - 5:
-            used[done] = memory(process)
-        time.sleep(2)
+        if goals and done >= goals[0]:
+            used[done], goals = memory(process), goals[1:]
+        time.sleep(0.2)
+    if process.returncode:
+        sys.exit(f"the study failed:\n{(out / 'flower.log').read_text()}")
     stored = Manifest.read(out).runs[0].store(out).rounds()
     return median(row["seconds"] for row in stored[1:]), used
 
@@ -52,9 +55,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for clients, rounds in SIZES.items():
             seconds, used = study(Path(folder), clients, rounds)
-            goals = range(25, rounds, 90)
-            marks = (min(used, key=lambda done: abs(done - goal)) for goal in goals)
-            by_round = ", ".join(f"{done}: {used[done]:.0f}" for done in marks)
+            by_round = ", ".join(f"{done}: {megabytes:.0f}" for done, megabytes in used.items())
             print(f"| {clients:,} | {seconds:.3f} | {by_round} |", flush=True)
     print("\n| SuperNodes | An empty round (s) | Whole run (s) |\n|--:|--:|--:|")
     with flwr_runs() as flwr_run:
