@@ -96,7 +96,7 @@ def _mark_components(axes: Axes, components: NDArray[np.int64]) -> None:
     if len(starts) > 2 * _MOST_COLOURS:
         return
     above = axes.get_xaxis_transform()
-    spans = list(zip(starts, members, strict=True))
+    spans = list(zip(starts.tolist(), members.tolist(), strict=True))
     colours = _colours(np.arange(len(starts)))
     axes.broken_barh(spans, (1, 0.02), facecolors=colours, transform=above, clip_on=False)
     axes.vlines(starts[1:], 0, 1, transform=above, colors="0.2", linewidth=0.8)

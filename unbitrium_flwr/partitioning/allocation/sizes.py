@@ -141,7 +141,7 @@ def sizes_with_replacement(wish: SizeWish, num_rows: int) -> Ints:
     """Return the sizes wished for; without a stated scale, they add up to the data's size."""
     level = wish.top
     if np.isinf(level):
-        level = max(0, num_rows - wish.base.sum()) / wish.weight.sum()
+        level = max(0.0, float(num_rows - wish.base.sum())) / wish.weight.sum()
     total = wish.base.sum() + level * wish.weight.sum()
     if total > MAX_ROWS:
         raise ValueError(f"sizes add up to {total:,.0f} rows; the limit is {MAX_ROWS:,}.")

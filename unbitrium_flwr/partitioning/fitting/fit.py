@@ -95,7 +95,7 @@ def fit_mixture(
             "A fit needs at least 2 clients and 2 classes with rows, but there are "
             f"{clients.sum()} and {classes.sum()}. Rows are clients and columns are classes."
         )
-    most = min(MOST_COMPONENTS, clients.sum())
+    most = min(MOST_COMPONENTS, int(clients.sum()))
     if num_components is not None and whole_number("num_components", num_components, 1) > most:
         raise ValueError(
             f"Cannot fit {num_components} components to {clients.sum():,} clients; "

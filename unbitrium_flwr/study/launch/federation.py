@@ -41,7 +41,7 @@ def read_federation_config(text: str | None) -> dict[str, Any]:
     for key, value in config.items():
         if key not in _KEYS:
             raise ValueError(f"federation-config has no key {key!r}. {suggestion(key, _KEYS)}")
-        if not isinstance(value, _KEYS[key]):  # type: ignore[arg-type]
+        if not isinstance(value, _KEYS[key]):
             raise ValueError(f"federation-config: {key} cannot be {value!r}")
     return config
 

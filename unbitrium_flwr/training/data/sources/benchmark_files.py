@@ -105,7 +105,7 @@ def _read_idx(path: Path) -> NDArray[np.uint8]:
         if not content.startswith(_IDX_UINT8):
             raise ValueError("it does not start as an IDX file of bytes does")
         shape = np.frombuffer(content, ">u4", count=content[3], offset=4)
-        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(content, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
 
