@@ -1,3 +1,4 @@
+import inspect
 import json
 import random
 
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file
 
 from tests.in_process import results, run_app, series
 from unbitrium_flwr.algorithms import TITLES, ClientRule, ServerRule
+from unbitrium_flwr.algorithms.parts import Algorithm
 from unbitrium_flwr.app.checks import contract
 from unbitrium_flwr.study import check_algorithm
 from unbitrium_flwr.training import client_data
@@ -45,6 +47,28 @@ def own(name):
 @pytest.mark.parametrize("name", TITLES)
 def test_built_in_algorithms_keep_the_contract(name):
     check_algorithm({"strategy": name}, like_fedavg=LIKE_FEDAVG.get(name))
+
+
+def test_the_default_options_are_those_that_stored_runs_rely_on():
+    """A run stores only the options that it was given. Changing a default needs a migration."""
+    adaptive = {"eta": 0.01, "tau": 0.001}
+    stored_with = {
+        "scaffold": {"server_lr": 1},
+        "fedavgm": {"server_momentum": 0.9, "server_learning_rate": 1},
+        **dict.fromkeys(("fedadam", "fedyogi"), adaptive | {"beta_1": 0.9, "beta_2": 0.99}),
+        "fedadagrad": adaptive,
+        "feddyn": {"alpha": 0.01},
+        "fedacg": {"server_momentum": 0.85, "beta": 0.01},
+        "moon": {"mu": 1, "temperature": 0.5},
+        "fedsam": {"rho": 0.05},
+        "fedlc": {"tau": 1},
+    }
+    for name in TITLES:
+        algorithm = Algorithm.named(name)
+        parts = map(inspect.signature, (algorithm.server, *algorithm.rules))
+        options = [option for part in parts for option in part.parameters.values()]
+        defaults = {(o.name, o.default) for o in options if o.default is not o.empty}
+        assert defaults == set(stored_with.get(name, {}).items())
 
 
 class Spy(ClientRule):

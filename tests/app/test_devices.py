@@ -7,11 +7,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from tests.in_process import results, run_app
-from unbitrium_flwr.algorithms import TITLES
+from tests.in_process import results, run_app, series, serve
+from unbitrium_flwr.algorithms import TITLES, ClientRule
+from unbitrium_flwr.algorithms.parts import Algorithm
+from unbitrium_flwr.app import client_app
+from unbitrium_flwr.app.worker import workplace
 from unbitrium_flwr.app.worker.devices import choose_device
 from unbitrium_flwr.app.worker.workplace import forget_models
+from unbitrium_flwr.results.manifest import Manifest
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SHORT = {"num_clients": 4, "num_server_rounds": 3, "local_epochs": 1, "batch_size": 64, "lr": 0.02}
@@ -31,6 +37,56 @@ def test_a_worker_leaves_a_gpu_alone_that_ray_did_not_assign(monkeypatch):
 def test_a_missing_device_is_named(tmp_path):
     with pytest.raises(RuntimeError, match="no Apple GPU"):
         run_app(tmp_path, device="mps", **SHORT)
+
+
+class Elsewhere(TorchDispatchMode):
+    """Makes torch's device without values as strict as a GPU. What is read from it is 1."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        if any(tensor.is_meta for tensor in tensors):
+            if function is aten._local_scalar_dense.default:
+                return 1
+            if function is aten._to_copy.default and str(kwargs.get("device")) == "cpu":
+                return torch.ones(args[0].shape, dtype=args[0].dtype)
+            may_mix = function in (aten.copy_.default, aten.index.Tensor)
+            assert may_mix or all(t.is_meta or not t.ndim for t in tensors), "two devices"
+        return function(*args, **kwargs)
+
+
+class Stray(ClientRule):
+    def before_step(self, client):
+        client.add_to_gradients({name: torch.ones(w.shape) for name, w in client.weights.items()})
+
+
+def run_elsewhere(out, monkeypatch, **settings):
+    def app(message, context):
+        with Elsewhere():
+            return client_app.app(message, context)
+
+    monkeypatch.setattr(workplace, "choose_device", lambda *_: torch.device("meta"))
+    tiny = {"num-clients": 2, "client-sizes": 8, "num-server-rounds": 2, "fraction-train": 1.0}
+    serve({**tiny, "local-epochs": 1, "eval-every": 9, "out": str(out), **settings}, app=app)
+    return Manifest.read(out).runs[0].store(out)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"strategy": name} for name in TITLES if Algorithm.named(name).rules),
+        {"strategy": "fedprox", "augment": "crop, flip", "validation": 0.2, "momentum": 0.5},
+        {"task": "regression", "optimizer": "adamw"},
+    ],
+    ids=lambda settings: next(iter(settings.values())),
+)
+def test_no_tensor_stays_behind_on_the_cpu(tmp_path, monkeypatch, settings):
+    assert series(run_elsewhere(tmp_path, monkeypatch, **settings), "local-steps") == [2, 2]
+
+
+def test_a_tensor_that_stays_behind_would_be_noticed(tmp_path, monkeypatch):
+    with pytest.raises(RuntimeError, match="two devices"):
+        run_elsewhere(tmp_path, monkeypatch, client=f"{__name__}:Stray")
 
 
 @needs_gpu

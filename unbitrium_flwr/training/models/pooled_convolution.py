@@ -123,7 +123,8 @@ def _gradients_by_torch(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]
     inputs, higher = ctx.saved_tensors, torch.is_grad_enabled()
     needed = [tensor for tensor, needs in zip(inputs, ctx.needs_input_grad, strict=False) if needs]
     with torch.enable_grad():
-        output = functional.max_pool2d(functional.conv2d(*inputs, padding=ctx.padding), 2)
+        images, weight, bias = inputs
+        output = functional.max_pool2d(functional.conv2d(images, weight, bias, 1, ctx.padding), 2)
         output = output.relu() if ctx.relu else output
     found = iter(torch.autograd.grad(output, needed, gradient, create_graph=higher))
     return tuple(next(found) if needs else None for needs in ctx.needs_input_grad)
