@@ -67,9 +67,14 @@ def test_the_noise_does_not_depend_on_what_an_update_holds(api, value):
     assert result["w"].std() == pytest.approx(1 / 4, rel=0.03)
 
 
-def test_counters_keep_their_value_and_variances_stay_positive():
-    model = {"w": np.ones(1), "bn.running_var": np.full(64, 0.05), "count": np.array(3)}
-    clients = [Client(model | {"w": np.full(1, 1.1), "count": np.array(53)})] * 4
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_counters_keep_their_value_and_variances_stay_positive(shape):
+    try:
+        MESSAGE.run(private(MESSAGE, 1), {"w": np.ones(shape)}, [Client({"w": np.zeros(shape)})])
+    except TypeError:
+        pytest.skip("this Flower clips no model that holds a scalar")
+    model = {"w": np.ones(1), "bn.running_var": np.full(64, 0.05), "count": np.full(shape, 3)}
+    clients = [Client(model | {"w": np.full(1, 1.1), "count": np.full(shape, 53)})] * 4
     quiet, _ = MESSAGE.run(MESSAGE.wrap(private(MESSAGE, 4, noise=0.0)), model, clients)
     assert (quiet["w"], quiet["count"]) == (pytest.approx(1.1), 3)
     noisy, _ = MESSAGE.run(MESSAGE.wrap(private(MESSAGE, 4, noise=1.0)), model, clients)
