@@ -82,7 +82,7 @@ def noise_for(inner: Inner, replies: Sequence[Reply]) -> Iterator[None]:
 
     An accountant has booked the full sample already, and Flower then skips a short round.
     """
-    settings = {}
+    settings: dict[str, float] = {}
     if inner.private and not inner.accounted:
         settings["num_sampled_clients"] = _cohort(inner, replies)
         settings["noise_multiplier"] = inner.setting("noise_multiplier") * extra_noise(
