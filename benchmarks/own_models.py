@@ -41,12 +41,6 @@ def resnet18(input_shape, num_classes):
     return model
 
 
-def lora(input_shape, num_classes):
-    from examples.lora import news
-
-    return news.build(input_shape, num_classes)
-
-
 def fashion_with_128_test_images(data_dir):
     data = load_dataset("fashion-mnist", data_dir)
     return (data.train_inputs, data.train_labels), (data.test_inputs[:128], data.test_labels[:128])

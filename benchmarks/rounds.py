@@ -25,10 +25,12 @@ import torch
 from commands import ROOT
 
 from unbitrium_flwr.training.local.loop import prepare_process
+from unbitrium_flwr.training.models import build_model
 from unbitrium_flwr.training.models.calling import call_model
 from unbitrium_flwr.training.models.reusable import ReusableModel
 
 CORES, BATCH, TEST_BATCH = os.cpu_count(), 32, 250
+LORA = ROOT / "examples" / "lora"
 FASHION = {"dataset": "fashion-mnist", "num-clients": 100, "lr": 0.01}
 FEW_TESTS = FASHION | {"dataset": "own_models:fashion_with_128_test_images", "num-clients": 375}
 TOKENS = {"dataset": "own_models:tokens", "num-clients": 20, "optimizer": "adamw"}
@@ -41,11 +43,15 @@ WORKLOADS = {
 }
 
 
+def model_path(name):
+    return "news:build" if name == "lora" else f"own_models:{name}"
+
+
 def kernels(name, fast, bfloat16=False, compiled=False):
     """Return the wall and CPU seconds of all of a round's steps and scoring, on one core."""
     prepare_process()
     settings, cohort, rows, test_rows, _ = WORKLOADS[name]
-    model = getattr(own_models, name)(None, 4 if name == "lora" else 10)
+    model = build_model(model_path(name), None, 4 if name == "lora" else 10, str(LORA))
 
     def batch(size):
         if name != "lora":
@@ -88,7 +94,7 @@ def our_round(name, data_dir, **changes):
     """Return the wall and CPU seconds of a round, over all of the study's processes."""
     settings, cohort, _, _, rounds = WORKLOADS[name]
     config = settings | {
-        "model": f"own_models:{name}",
+        "model": model_path(name),
         "code-dir": str(ROOT / "benchmarks"),
         "data-dir": data_dir,
         "mixture": "dirichlet:100",
@@ -103,7 +109,7 @@ def our_round(name, data_dir, **changes):
         study = psutil.Popen(
             ["unbitrium-flwr", "study", "study.toml", "--out", "out"],
             cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(ROOT)},
+            env=os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{LORA}"},
             stdout=subprocess.DEVNULL,
         )
         first, last = (clocks_after(study, Path(folder), number) for number in (1, 1 + rounds))
