@@ -30,6 +30,8 @@ from unbitrium_flwr.study.config import read_study
 from unbitrium_flwr.training.data import load_dataset
 from unbitrium_flwr.training.seeding import seeded
 
+_PEERS = ("BlazeFL", "pfl")
+
 
 @dataclass
 class PeerResult:
@@ -43,8 +45,10 @@ class PeerResult:
 def peer_arguments(description):
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("--data-dir", required=True, help="a folder with Fashion-MNIST")
-    for peer in ("BlazeFL", "pfl"):
-        parser.add_argument(f"--{peer.lower()}", required=True, help=f"a Python that has {peer}")
+    for peer in _PEERS:
+        parser.add_argument(
+            f"--{peer.lower()}", help=f"a Python that has {peer}, or it is left out"
+        )
     return parser
 
 
@@ -54,6 +58,7 @@ class Peers:
     def __init__(self, config, folder, arguments):
         runs = read_study(config, arguments.data_dir).runs
         self.settings = [RunSettings.parse(run.settings) for run in runs]
+        self.names = [peer for peer in _PEERS if getattr(arguments, peer.lower())]
         self._arguments, self._inputs = arguments, folder / "inputs.npz"
         data = load_dataset("fashion-mnist", arguments.data_dir)
         arrays = {"images": data.train_inputs, "labels": data.train_labels}
@@ -92,8 +97,8 @@ class Peers:
 
     def warm_up(self):
         """Fill the file cache, and let each interpreter compile its modules."""
-        for peer in ("BlazeFL", "pfl"):
-            self.run(peer, [as_peer_run(self.settings[0], rounds=1)])
+        for peer in self.names:
+            self.run(peer, [as_peer_run(self.settings[0], rounds=1)], processes=1)
 
 
 def as_peer_run(settings, **changes):

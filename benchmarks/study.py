@@ -1,6 +1,6 @@
-"""Time configs/reference.toml here, on BlazeFL, on pfl and on stock Flower. About 18 minutes.
+"""Time configs/reference.toml here, on BlazeFL, on pfl and on stock Flower. Up to an hour.
 
-Every side gets LeNet in plain torch. Stock Flower takes half of the time; see --stock-seeds.
+Every side gets LeNet in plain torch. Stock Flower takes most of the time; see --stock-runs.
 
 Usage: python benchmarks/study.py --data-dir DIR --blazefl PYTHON --pfl PYTHON
 """
@@ -48,20 +48,18 @@ def peer_study(peers, peer, hand_tuned):
     return result.seconds, sum(seconds) / sum(map(max, result.runs)), fmean(accuracies)
 
 
-def stock_study(flwr_run, runs, seeds, folder):
-    """Run every arm on the first `seeds` seeds, and scale the time up to all runs."""
-    chosen = sorted({settings.seed for settings in runs})[:seeds]
+def stock_study(flwr_run, runs, count, folder):
+    """Make `count` runs, and scale the time up. FedAvg, the cheapest arm, comes first."""
     totals, rounds, fedavg = [], [], []
-    for settings in runs:
-        if settings.seed in chosen:
-            mu = settings.proximal_mu * (settings.strategy == "fedprox")
-            config = f"data='{folder}' mu={mu} seed={settings.seed}"
-            config += f" rounds={settings.num_server_rounds}"
-            seconds, output = flwr_run(PEERS / "stock_flower", settings.num_clients, config)
-            a_round, accuracy = printed_rounds(output)
-            totals.append(seconds)
-            rounds.append(a_round)
-            fedavg += [] if mu else [accuracy]
+    for settings in sorted(runs, key=lambda settings: settings.seed)[:count]:
+        mu = settings.proximal_mu * (settings.strategy == "fedprox")
+        config = f"data='{folder}' mu={mu} seed={settings.seed}"
+        config += f" rounds={settings.num_server_rounds}"
+        seconds, output = flwr_run(PEERS / "stock_flower", settings.num_clients, config)
+        a_round, accuracy = printed_rounds(output)
+        totals.append(seconds)
+        rounds.append(a_round)
+        fedavg += [] if mu else [accuracy]
     scaled = f", scaled up from {len(totals)} of the {len(runs)} runs" * (len(totals) < len(runs))
     return f"Stock Flower{scaled}", (fmean(totals) * len(runs), median(rounds), fmean(fedavg))
 
@@ -103,22 +101,29 @@ def compare(folder, arguments):
     runs = len(peers.settings)
     print_head("", f"{runs} runs", "Study's speed-up", "A round", "FedAvg's accuracy")
     show("`unbitrium-flwr study`", ours)
-    for hand_tuned, model in ((False, "the same model"), (True, "model tuned by hand")):
-        for peer in ("BlazeFL", "pfl"):
-            show(f"{peer}, {model}", peer_study(peers, peer, hand_tuned))
-    if arguments.stock_seeds:
+    for peer in peers.names:
+        show(f"{peer}, model tuned by hand", peer_study(peers, peer, hand_tuned=True))
+        if arguments.as_written:
+            show(f"{peer}, model as written", peer_study(peers, peer, hand_tuned=False))
+    if arguments.stock_runs != 0:
         write_parquet(folder / "hub", arguments.data_dir)
         with flwr_runs() as flwr_run:
+            show(*stock_study(flwr_run, peers.settings, arguments.stock_runs, folder / "hub"))
+    if arguments.single_run:
+        with flwr_runs() as flwr_run:
             seconds, a_round = our_run(flwr_run, config, folder / "run")
-            show(*stock_study(flwr_run, peers.settings, arguments.stock_seeds, folder / "hub"))
         print(f"\nA single `flwr run` of this app takes {seconds:.1f} s, {a_round:.3f} s a round.")
-    print("\nThe study's repeats took", ", ".join(f"{study[0]:.1f} s" for study in studies) + ".")
+    times = ", ".join(f"{seconds:.1f} s" for seconds, *_ in studies)
+    print(
+        f"\nThe study's row is the median of {times}." if studies[1:] else "\nEach side ran once."
+    )
 
 
 def main():
     parser = peer_arguments(__doc__)
-    seeds = len(CONFIG["seeds"])
-    parser.add_argument("--stock-seeds", type=int, default=seeds, help="0 leaves stock Flower out")
+    parser.add_argument("--stock-runs", type=int, help="how many to make on stock Flower; or all")
+    parser.add_argument("--as-written", action="store_true", help="peers also get the plain model")
+    parser.add_argument("--single-run", action="store_true", help="also time one `flwr run .`")
     parser.add_argument("--repeats", type=int, default=3, help="of our study; the median counts")
     arguments = parser.parse_args()
     as_in_a_plain_shell()

@@ -1,4 +1,4 @@
-"""Time the way to tuned FedAvg's final accuracy on a skewed split. About 6 minutes.
+"""Time the way to tuned FedAvg's final accuracy on a skewed split. Up to 15 minutes.
 
 `--tune` makes the search behind the peers' values instead, on another seed and on validation rows.
 
@@ -18,7 +18,6 @@ from unbitrium_flwr.results.manifest import Manifest
 ROUNDS = 40
 WINDOW = 3  # One score is noisy on skewed data, so an accuracy is the mean of this many in a row.
 CONFIG = OWN_LENET | {
-    "seeds": [0, 1, 2],
     "dataset": "fashion-mnist",
     "mixture": "dirichlet:0.1",
     "num-clients": 100,
@@ -104,7 +103,7 @@ class Here:
 def compare(config, folder, arguments):
     peers, fedavg = Peers(config, folder, arguments), {"lr": arguments.fedavg_lr}
     peers.warm_up()
-    on_peers = [f"{peer}, FedAvg" for peer in ("BlazeFL", "pfl")]
+    on_peers = [f"{peer}, FedAvg" for peer in arguments.fedavg_on or peers.names]
     server, ours, auto = f"pfl, {describe(BEST_SERVER)}", "A study, FedAvg", "A study, `auto`"
     sides = {name: OnPeer(peers, name.partition(",")[0], fedavg) for name in on_peers} | {
         server: OnPeer(peers, "pfl", BEST_SERVER),
@@ -120,7 +119,8 @@ def compare(config, folder, arguments):
     seconds = {name: side.seconds_for(rounds[name] or ROUNDS) for name, side in sides.items()}
     fastest = min(seconds[name] for name in on_peers)
 
-    print_head("", "Final accuracy", f"Rounds to {target:.1%}", "Time", "Speed-up")
+    time = f"Time for {arguments.seeds} seed{'s' * (arguments.seeds > 1)}"
+    print_head("", "Final accuracy", f"Rounds to {target:.1%}", time, "Speed-up")
     for name in sides:
         cells = rounds[name], f"{seconds[name]:.1f} s", f"{fastest / seconds[name]:.2f}"
         missed = f"Over {ROUNDS}", f"Over {cells[1]}", ""
@@ -153,11 +153,15 @@ def main():
     parser = peer_arguments(__doc__)
     parser.add_argument("--fedavg-lr", type=float, default=FEDAVG_LR)
     parser.add_argument("--auto-lr", type=float, default=AUTO_LR)
+    parser.add_argument("--seeds", type=int, default=3, help="how many")
+    parser.add_argument("--fedavg-on", nargs=1, choices=("BlazeFL", "pfl"), help="default: both")
     parser.add_argument("--tune", action="store_true")
     arguments = parser.parse_args()
+    if not arguments.pfl:
+        parser.error("--pfl is needed, since BlazeFL has no server optimiser")
     as_in_a_plain_shell()
     with tempfile.TemporaryDirectory() as folder:
-        config = CONFIG | {"data-dir": arguments.data_dir}
+        config = CONFIG | {"data-dir": arguments.data_dir, "seeds": list(range(arguments.seeds))}
         (tune if arguments.tune else compare)(config, Path(folder), arguments)
 
 

@@ -1,4 +1,4 @@
-"""Time each step of a user's work on a small and a large input. About 4 minutes.
+"""Time each step of a user's work on a small and a large input. Up to 10 minutes.
 
 Each stands beside the least that one could write by hand, or beside the same step without the
 feature. The models are tiny, so that training hides nothing.
