@@ -22,4 +22,5 @@ def randomized_response(
     coins, dice = np.frombuffer(os.urandom(16 * len(components)), np.uint64).reshape(2, -1)
     # Rounding the chance up only ever adds noise.
     uniform = (coins >> np.uint64(11)) <= uniform_chance * 2.0**53
-    return np.where(uniform, (dice % np.uint64(num_components)).astype(np.int64), components)
+    anyone = (dice % np.uint64(num_components)).astype(np.int64)
+    return np.where(uniform, anyone, components).astype(np.int64)

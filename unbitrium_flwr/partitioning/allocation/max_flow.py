@@ -29,7 +29,7 @@ class Groups:
         allowed, of_used = np.unique(alphas[used] > 0, axis=0, return_inverse=True)
         return cls(of_used.ravel()[of_client], allowed)
 
-    def total(self, per_client: NDArray[np.number]) -> NDArray[np.float64]:
+    def total(self, per_client: Ints | NDArray[np.float64]) -> NDArray[np.float64]:
         """Sum a value over each group's clients."""
         return np.bincount(self.of_client, per_client, len(self.allowed)).astype(np.float64)
 
