@@ -1,6 +1,6 @@
 """Time the way to tuned FedAvg's final accuracy on a skewed split. Up to 15 minutes.
 
-`--tune` makes the search behind the peers' values instead, on another seed and on validation rows.
+`--tune` searches for the peers' values instead, on another seed and on validation rows.
 
 Usage: python benchmarks/time_to_accuracy.py --data-dir DIR --blazefl PYTHON --pfl PYTHON
 """
@@ -27,7 +27,7 @@ CONFIG = OWN_LENET | {
     "num-server-rounds": ROUNDS,
     "eval-every": 2,
 }
-FEDAVG_LR, AUTO_LR = 0.15, 0.15
+FEDAVG_LR = 0.25
 BEST_SERVER = {"lr": 0.15, "server": "SGD", "server_options": {"lr": 1.0, "momentum": 0.5}}
 
 ADAM = {"betas": [0.9, 0.99], "eps": 1e-3}
@@ -42,7 +42,7 @@ SERVERS = [
 CANDIDATES = [{"lr": lr} for lr in (0.06, 0.15, 0.25, 0.35)] + [
     {"lr": lr, "server": server, "server_options": options}
     for server, options in SERVERS
-    for lr in (0.06, 0.15)
+    for lr in (0.06, 0.15, 0.25)
 ]
 
 
@@ -152,7 +152,7 @@ def tune(config, folder, arguments):
 def main():
     parser = peer_arguments(__doc__)
     parser.add_argument("--fedavg-lr", type=float, default=FEDAVG_LR)
-    parser.add_argument("--auto-lr", type=float, default=AUTO_LR)
+    parser.add_argument("--auto-lr", type=float, default=FEDAVG_LR)
     parser.add_argument("--seeds", type=int, default=3, help="how many")
     parser.add_argument("--fedavg-on", nargs=1, choices=("BlazeFL", "pfl"), help="default: both")
     parser.add_argument("--tune", action="store_true")
