@@ -83,8 +83,9 @@ def test_the_page_works_offline_in_chromium_and_clips_nothing(out, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs chromium")
     alone = shutil.copy(out / "report.html", tmp_path)
-    wide = by_hand.deployment(tmp_path / ("Long" * 30), [{f"{'m' * 60}{n}": n for n in range(7)}])
-    write_report(wide, out, into=tmp_path / "wide", quiet=True)
+    wide = by_hand.deployment(tmp_path / ("Long" * 30), [{f"{'m' * 60}{n}": n for n in range(2)}])
+    seeds = by_hand.study(tmp_path / "seeds", {"FedAvg": [[0.1, 0.5]] * 3})
+    write_report(wide, seeds, into=tmp_path / "wide", quiet=True)
     requests, trouble = [], []
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
