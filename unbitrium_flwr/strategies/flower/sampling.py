@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, RecordDict
@@ -19,10 +19,8 @@ _ANSWER_TIMEOUT_SECONDS = 600
 _AVAILABLE = "min_available_nodes"
 _STREAMS = {MessageType.TRAIN: 1, MessageType.EVALUATE: 2}
 
-FedAvgLike = TypeVar("FedAvgLike", bound=FedAvg)
 
-
-def sample_repeatably(
+def sample_repeatably[FedAvgLike: FedAvg](
     strategy: FedAvgLike, seed: int, *, nodes: Sequence[int] | None = None
 ) -> FedAvgLike:
     """Return a copy of the strategy that picks the same partitions in every run.
@@ -127,7 +125,7 @@ class _Partitions:
 
 def _draw(nodes: Sequence[int], size: int, seed: int, kind: str, server_round: int) -> list[int]:
     rng = np.random.default_rng([seed, _STREAMS[kind], server_round])
-    return [nodes[index] for index in np.sort(rng.choice(len(nodes), size, replace=False))]
+    return [nodes[index] for index in sorted(rng.choice(len(nodes), size, replace=False).tolist())]
 
 
 @dataclass(eq=False)
