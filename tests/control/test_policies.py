@@ -80,10 +80,20 @@ def test_after_harm_high_drift_is_discarded_unless_it_is_recovery(drifts, discar
 
 
 def test_moderate_drift_after_trouble_adds_a_gentle_mu_but_never_lowers_the_users():
-    throttled = Decision(lr_scale=0.5)
+    throttled = Decision(lr_scale=0.5, memory={"ceiling": 0.5})
     assert TablePolicy()(Signal(drift=0.2), throttled).settings == (0.5, 1, 0.01)
     assert TablePolicy()(Signal(drift=0.2, mu=0.3), throttled).mu is None
     assert TablePolicy()(Signal(drift=0.4), throttled).lr_scale == pytest.approx(0.5 * 0.3 / 0.4)
+
+
+def test_the_rate_returns_to_a_quarter_of_the_failed_one_and_beyond_only_in_calm_rounds():
+    decision = TablePolicy()(Signal(drift=0.01, harm=1e3), Decision())
+    for _ in range(10):
+        decision = TablePolicy()(Signal(drift=0.15), decision)
+    assert decision.lr_scale == 1 / 4
+    for _ in range(10):
+        decision = TablePolicy()(Signal(drift=0.05), decision)
+    assert decision.lr_scale == pytest.approx(1.02**10 / 4)
 
 
 def test_the_other_levers_join_in_when_two_cuts_have_not_helped():

@@ -301,7 +301,7 @@ def test_each_decision_is_one_log_line(api, caplog):
         "Controller, round 2: Severe drift; round kept; next: your own settings",
         "Controller, round 3: the model exploded; round discarded, and the last good model is "
         "back; next: lr x0.125",
-        "Controller, round 4: Moderate drift; round kept; next: lr x0.125, mu 0.01",
+        "Controller, round 4: Moderate drift; round kept; next: lr x0.143, mu 0.01",
     ]
 
 

@@ -1,5 +1,6 @@
-"""The default policy. docs/control.md gives it as a table, and the evidence for it."""
+"""The default policy. docs/control.md gives it as a table."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -8,12 +9,13 @@ from unbitrium_flwr.metrics import Severity
 
 LEVERS = ("lr", "epochs", "mu")
 _GENTLE_MU = 0.01
-_FORGETTING = 1.01  # by which the rate may come nearer, each round, to one that failed
+_USUAL_CUT = 4
+_FORGETTING = 1.02  # by which the rate may come nearer to one that failed, in a calm round
 _FALLEN = 0.7
 _HUGE = 1e300  # JSON has no infinity
 # As shares of a band's lower edge. A rate that has failed once does harm well below High,
-# and raising it again is safe only well inside Low.
-_EASE_OFF_AT, _RECOVER_BELOW = 0.6, 0.7
+# and nearing it again is safe only well inside Low.
+_EASE_OFF_AT, _CALM_BELOW = 0.6, 0.7
 _FASTEST_RECOVERY = 1.5
 
 
@@ -49,23 +51,28 @@ class TablePolicy:
         """Decide on a round."""
         _, moderate, high, severe = signal.edges
         drift = max(signal.drift, signal.harm)
-        cut = 2 if drift < severe and not signal.harm else 4 if drift < 10 * severe else 8
+        mild = drift < severe and not signal.harm
+        cut = 2 if mild else _USUAL_CUT if drift < 10 * severe else 2 * _USUAL_CUT
         if "lr" in self.levers and (signal.harm or (drift >= high and _fails_again(drift, last))):
             return self._cut_rate(signal, last, cut)
-        ceiling = min(1.0, last.memory.get("ceiling", 1.0) * _FORGETTING)
+        forgetting = _FORGETTING if drift < _CALM_BELOW * moderate else 1.0
+        ceiling = min(1.0, last.memory.get("ceiling", 1.0) * forgetting)
         memory = {"drift": min(drift, _HUGE), "ceiling": ceiling}
         kept = replace(last, discard=bool(signal.harm), memory=memory)
         if signal.harm or drift >= high:
             return kept if "lr" in self.levers else self._hold_back(signal, kept, cut)
+        if kept.lr_scale < 1:
+            eased = kept.lr_scale * _towards(_EASE_OFF_AT * high, drift)
+            kept = replace(kept, lr_scale=min(ceiling, eased))
         if signal.severity is Severity.MODERATE:
             return self._steady(signal, kept)
-        growth = (_RECOVER_BELOW * moderate / drift) ** (1 / 3) if drift else _FASTEST_RECOVERY
-        return self._recover(signal, kept, min(max(growth, 1.0), _FASTEST_RECOVERY))
+        return self._recover(signal, kept, _towards(_CALM_BELOW * moderate, drift))
 
     def _cut_rate(self, signal: Signal, last: Decision, cut: int) -> Decision:
         failures = last.memory.get("failures", 0) + 1
         drift = min(signal.harm or signal.drift, _HUGE)
-        memory = {"failures": failures, "drift": drift, "cut": cut, "ceiling": last.lr_scale / 2}
+        ceiling = last.lr_scale / min(cut, _USUAL_CUT)  # A deeper cut is only a precaution.
+        memory = {"failures": failures, "drift": drift, "cut": cut, "ceiling": ceiling}
         decision = replace(last, discard=True, lr_scale=last.lr_scale / cut, memory=memory)
         # Only a lower rate cures one that is too high; the other levers cost accuracy.
         return decision if failures < 3 else self._hold_back(signal, decision, cut)
@@ -82,20 +89,22 @@ class TablePolicy:
         if decision.is_neutral and set(self.levers) != {"mu"}:
             return decision
         if "mu" in self.levers and (decision.mu or signal.mu) < _GENTLE_MU:
-            decision = replace(decision, mu=_GENTLE_MU)
-        if decision.lr_scale < 1:
-            easing = min(1.0, _EASE_OFF_AT * signal.edges[2] / signal.drift)
-            decision = replace(decision, lr_scale=decision.lr_scale * easing)
+            return replace(decision, mu=_GENTLE_MU)
         return decision
 
     def _recover(self, signal: Signal, decision: Decision, growth: float) -> Decision:
         mu = (decision.mu or 0.0) / 2
         return replace(
             decision,
-            lr_scale=min(decision.memory["ceiling"], decision.lr_scale * growth),
             epochs_scale=min(1.0, decision.epochs_scale * max(growth, 1.1)),
             mu=mu if mu >= _GENTLE_MU and mu > signal.mu else None,
         )
+
+
+def _towards(goal: float, drift: float) -> float:
+    """Return the factor on a lever that brings drift down to a goal at once, or slowly up to it."""
+    room = goal / drift if drift else math.inf
+    return min(room, room ** (1 / 3), _FASTEST_RECOVERY)
 
 
 def _fails_again(drift: float, last: Decision) -> bool:
