@@ -105,5 +105,5 @@ def test_own_evaluation_sees_each_clients_metrics():
     strategy = DriftStrategy(Collecting())
     sent = strategy.configure_evaluate(1, record(MODEL), ConfigRecord(), Nodes(3))
     clients = [Client({}, None, {f"site-{k}": k}) for k in range(3)]
-    metrics = strategy.aggregate_evaluate(1, map(MESSAGE.reply, sent, clients))
+    metrics = strategy.aggregate_evaluate(1, map(MESSAGE.reply, sent, clients, strict=True))
     assert dict(metrics) == {"site-0": 0, "site-1": 1, "site-2": 2}

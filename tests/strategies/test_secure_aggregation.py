@@ -45,7 +45,7 @@ def secure(start, clients, mods=WITH_MOD, rounds=1, wrap=True, inner=None, befor
         for c in clients
     ]
     each = mods if isinstance(mods, list) else [mods] * count
-    grid = Grid(list(map(fit_app, trainers, each)), *filter(None, [before]))
+    grid = Grid(list(map(fit_app, trainers, each, strict=True)), *filter(None, [before]))
     strategy = FIT.make(model=dict(enumerate(start)), fraction_evaluate=0.0, min_fit_clients=count)
     strategy = inner(strategy) if inner else strategy
     if wrap:
@@ -143,7 +143,9 @@ def test_the_model_is_stock_secaggs_also_where_that_clips_and_the_log_says_so(wa
 def test_the_update_is_folded_in_only_while_the_aggregate_is_too_coarse():
     start = model(20_000)
     steps = [[c.model[k] - start[k] for k in (0, 1)] for c in moved(start, 0.3)[1:]]
-    trainers = [lambda arrays, _, s=s: (list(map(np.add, arrays, s)), 500) for s in steps]
+    trainers = [
+        lambda arrays, _, s=s: (list(map(np.add, arrays, s, strict=True)), 500) for s in steps
+    ]
     _, rounds, grid = secure(start, trainers, rounds=2)
     sent = [m.content["secaggplus_configs"].get("masked_params") for m in grid.heard[5:]]
     extra = [len(arrays[-1]) for arrays in sent if arrays]

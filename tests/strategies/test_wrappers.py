@@ -223,7 +223,9 @@ def test_canonical_order_depends_on_content_alone():
 
     def ordered(seed):
         sent = FedAvg().configure_train(1, record(MODEL), ConfigRecord(), Nodes(len(clients)))
-        replies = list(map(MESSAGE.reply, sent, random.Random(seed).sample(clients, len(clients))))
+        replies = list(
+            map(MESSAGE.reply, sent, random.Random(seed).sample(clients, len(clients)), strict=True)
+        )
         return [m.has_error() or m.content["metrics"] for m in canonical_order(replies)]
 
     assert ordered(0) == ordered(1) == ordered(2)
@@ -244,7 +246,7 @@ def test_one_bad_evaluation_reply_crashes_nothing():
     def evaluate(*clients):
         strategy = DriftStrategy(FedAvg())
         sent = strategy.configure_evaluate(1, record(MODEL), ConfigRecord(), Nodes(len(clients)))
-        return strategy.aggregate_evaluate(1, map(MESSAGE.reply, sent, clients))
+        return strategy.aggregate_evaluate(1, map(MESSAGE.reply, sent, clients, strict=True))
 
     good = [Client({}, 1, {"loss": 1.0}), Client({}, 3, {"loss": 2.0})]
     for bad in (Client({}, -4, {"loss": 9.0}), Client(), Client({}, 1, {"loss": np.nan})):

@@ -1,7 +1,5 @@
 """FedACG (Kim et al., 2022): clients start from, and stay near, a look-ahead model."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr import training

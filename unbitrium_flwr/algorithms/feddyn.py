@@ -3,8 +3,6 @@
 As in the paper, clients count equally, whatever their sizes.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 from unbitrium_flwr.algorithms import ClientRule, ServerRound, ServerRule

@@ -1,7 +1,5 @@
 """FedLC (Zhang et al., ICML 2022): lower each logit by tau * (its class's count)^(-1/4)."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr.algorithms import ClientRule

@@ -1,7 +1,5 @@
 """FedNova (Wang et al., NeurIPS 2020): average the updates per local step."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr.algorithms import ClientRule

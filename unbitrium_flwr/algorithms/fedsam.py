@@ -1,7 +1,5 @@
 """FedSAM (Qu et al., ICML 2022): take each gradient a distance rho uphill."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr.algorithms import ClientRule

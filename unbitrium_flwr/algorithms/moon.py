@@ -4,8 +4,6 @@ The features are the inputs of the model's last linear layer. No projection head
 every arm trains the same model.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional

@@ -29,7 +29,7 @@ class Algorithm:
     app: ClientApp | None = None
 
     @classmethod
-    def named(cls, strategy: str, client: str = "", code_dir: str = "") -> "Algorithm":
+    def named(cls, strategy: str, client: str = "", code_dir: str = "") -> Algorithm:
         """Find the parts. A client rule comes on top of a built-in algorithm's own."""
         if strategy in TITLES:
             module = import_module(f"{__package__}.{strategy}")

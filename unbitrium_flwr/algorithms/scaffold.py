@@ -3,8 +3,6 @@
 Deployments use the same two parts, which hold the arithmetic.
 """
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 from unbitrium_flwr import training

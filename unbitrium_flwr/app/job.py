@@ -71,7 +71,7 @@ class Job(BaseModel, frozen=True):
         return task
 
     @staticmethod
-    def of(content: RecordDict) -> "Job":
+    def of(content: RecordDict) -> Job:
         """Read `content` back."""
         return _parse_job(content.config_records["job"]["json"])  # type: ignore[arg-type]
 

@@ -72,7 +72,7 @@ class DriftController:
     acceleration: Acceleration | None = None
 
     @classmethod
-    def auto(cls, **options: Any) -> "DriftController":
+    def auto(cls, **options: Any) -> DriftController:
         """Return a controller that also speeds up and steadies training, on the server alone."""
         return cls(acceleration=Acceleration(), **options)
 

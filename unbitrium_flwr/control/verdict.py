@@ -33,7 +33,7 @@ class Memory:
     pace: Pace = field(default_factory=Pace)
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Memory":
+    def from_dict(cls, values: Mapping[str, Any]) -> Memory:
         """Undo `dataclasses.asdict` and a trip through JSON."""
         suspicion, control = values["suspicion"], values["control"]
         return cls(

@@ -79,9 +79,11 @@ def compare(
             found.broken = dict.fromkeys(broken, layer.name) | found.broken
             if give_up:
                 return found
-        in_layer = array("d", map(math.hypot, in_layer, lengths)) if span.start else lengths
+        in_layer = (
+            array("d", map(math.hypot, in_layer, lengths, strict=True)) if span.start else lengths
+        )
         if layer.measured and span.stop == layer.size:
-            total = array("d", map(math.hypot, total, in_layer))
+            total = array("d", map(math.hypot, total, in_layer, strict=True))
             found.layer_means[layer.name] = sum([drift / len(models) for drift in in_layer[2:]])
     found.global_norm, found.step_norm, found.drifts = total[0], total[1], total[2:]
     found.average = {r.layer.name: r.mean.finish() for r in readers if r.mean}
@@ -135,7 +137,7 @@ class _Reader:
     def _stacks(self) -> Iterator[np.ndarray]:
         """Yield a small layer of several replies at a time, which spares NumPy calls."""
         size, count = self.layer.size, min(kernel.ONE_CALL // self.layer.size, _MOST_STACKED)
-        for models in batched(self._models, count):
+        for models in batched(self._models, count, strict=False):
             group = [model[self._index] for model in models]
             if all(map(bytes.startswith, group, repeat(self._header))):
                 shape, steps = (len(group), size), (len(group[0]), self._dtype.itemsize)

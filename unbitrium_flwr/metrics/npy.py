@@ -55,7 +55,7 @@ def _parse(head: bytes) -> Header:
         raise (ValueError if dtype.hasobject else NotNumbers)("it does not hold numbers")
     try:
         np.broadcast_to(np.empty((), dtype), shape)
-    except (ValueError, TypeError, OverflowError):
+    except ValueError, TypeError, OverflowError:
         raise ValueError("its header claims an impossible shape") from None
     return Header(dtype, shape, fortran, stream.tell(), math.prod(shape) * dtype.itemsize)
 

@@ -41,7 +41,7 @@ class Severity(IntEnum):
     SEVERE = 4
 
     @classmethod
-    def of(cls, relative_drift: float, edges: Sequence[float] = BAND_EDGES) -> "Severity":
+    def of(cls, relative_drift: float, edges: Sequence[float] = BAND_EDGES) -> Severity:
         """Look up a relative drift. A band includes its lower edge.
 
         Parameters

@@ -55,7 +55,7 @@ class DriftSummary:
         step_norm: float = 0.0,
         layers: Mapping[str, float] | None = None,
         edges: Sequence[float] = BAND_EDGES,
-    ) -> "DriftSummary":
+    ) -> DriftSummary:
         """Summarise absolute drifts.
 
         `shares` (the p_k, equal by default) and `step_norm` (the norm of the average

@@ -35,7 +35,8 @@ def map_jobs[J, R](run: Callable[[J], R], jobs: Sequence[J], values: int) -> Ite
         yield from map(run, jobs)
         return
     with ThreadPoolExecutor(workers, initializer=lambda: np.seterr(all="ignore")) as pool:
-        for results in pool.map(lambda lot: list(map(run, lot)), batched(jobs, _JOBS_PER_LOT)):
+        lots = batched(jobs, _JOBS_PER_LOT, strict=False)
+        for results in pool.map(lambda lot: list(map(run, lot)), lots):
             yield from results
 
 

@@ -23,7 +23,7 @@ class Labels:
     names: tuple[str, ...]
 
     @classmethod
-    def from_codes(cls, codes: NDArray[np.integer], names: Sequence[Any]) -> "Labels":
+    def from_codes(cls, codes: NDArray[np.integer], names: Sequence[Any]) -> Labels:
         """Store class numbers in the narrowest type, which sorts fastest."""
         return cls(codes.astype(np.min_scalar_type(len(names))), tuple(map(str, names)))
 
@@ -41,7 +41,7 @@ class Labels:
         """Return a SHA-256 digest of every row's class number, in order."""
         return hashlib.sha256(self.codes.astype("<u4").tobytes()).hexdigest()
 
-    def in_order_of(self, names: Sequence[str]) -> "Labels":
+    def in_order_of(self, names: Sequence[str]) -> Labels:
         """Renumber the classes to follow another split's."""
         place = {name: number for number, name in enumerate(names)}
         new = [

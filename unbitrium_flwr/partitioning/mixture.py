@@ -43,7 +43,7 @@ class Mixture:
     alphas: NDArray[np.float64]
     class_names: tuple[str, ...] | None = None
     sizes: LogNormalSizes | None = None
-    recipe: "Callable[[NDArray[np.float64]], Mixture] | None" = None
+    recipe: Callable[[NDArray[np.float64]], Mixture] | None = None
 
     @classmethod
     def of(
@@ -92,7 +92,7 @@ class Mixture:
         alphas[:, _find_classes(self.class_names, names)] = self.alphas[:, :named]
         return replace(self, alphas=alphas, class_names=None)
 
-    def for_supply(self, supply: NDArray[np.int64]) -> "Mixture":
+    def for_supply(self, supply: NDArray[np.int64]) -> Mixture:
         """Return a preset for classes with these numbers of rows; any other mixture as it is."""
         if self.recipe is None:
             return self

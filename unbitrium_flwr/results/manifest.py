@@ -101,7 +101,7 @@ class Manifest:
     shelved: list[PlannedRun] = field(default_factory=list)  # Stored, but no longer in the config.
 
     @classmethod
-    def read(cls, out: Path) -> "Manifest":
+    def read(cls, out: Path) -> Manifest:
         """Read the manifest of a results folder, of any version up to today's."""
         path = out / MANIFEST_FILE
         if not path.is_file():

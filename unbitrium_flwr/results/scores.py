@@ -15,7 +15,7 @@ class Score:
     higher_is_better: bool = True
 
     @classmethod
-    def of(cls, inputs: Mapping[str, Any]) -> "Score":
+    def of(cls, inputs: Mapping[str, Any]) -> Score:
         """Return the main score that a run's `inputs.json` names."""
         return cls(inputs.get("score", "accuracy"), inputs.get("higher-is-better", True))
 

@@ -80,5 +80,5 @@ def tolerantly(
     kept = [reply for reply, form in zip(replies, forms, strict=True) if usual <= form]
     try:
         return dict(call(kept, {key for key, _, _ in usual}) or {})
-    except (KeyError, TypeError, ValueError, ZeroDivisionError):
+    except KeyError, TypeError, ValueError, ZeroDivisionError:
         return {}

@@ -34,7 +34,7 @@ class Options:
     delta: float | None = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
+    def of(cls, given: Mapping[str, Any]) -> Options:
         """Check what a user passed. None stands for an option's default."""
         known = [option.name for option in fields(cls)]
         if unknown := sorted(given.keys() - known):

@@ -31,7 +31,7 @@ def run_study(
     federation_config: str | None = None,
     show_rounds: bool = False,
     quiet: bool = False,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Run what `out` does not hold yet, write the report, and return all rounds.
 
     Parameters

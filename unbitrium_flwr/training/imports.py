@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,4 @@ def import_function(path: str, folder: str) -> Callable[..., Any]:
 
 def signature(function: Callable[..., Any]) -> inspect.Signature:
     """Return the signature, even if an annotation names what only a type checker imports."""
-    if sys.version_info < (3, 14):
-        return inspect.signature(function)
-    from annotationlib import Format
-
     return inspect.signature(function, annotation_format=Format.FORWARDREF)

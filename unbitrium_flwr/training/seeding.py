@@ -31,7 +31,7 @@ def seeded(rng: np.random.Generator) -> Iterator[None]:
 
 
 @contextmanager
-def drawing_aside(device: "torch.device", number: int) -> Iterator[None]:
+def drawing_aside(device: torch.device, number: int) -> Iterator[None]:
     """Within the block torch draws from side stream `number`, and then goes on where it was."""
     import torch
 

@@ -42,7 +42,7 @@ class LocalSettings:
         epochs: int,
         mu: float = 0.0,
         keys: ConfigKeys | None = None,
-    ) -> "LocalSettings":
+    ) -> LocalSettings:
         """Read the config of either Flower API. `lr`, `epochs` and `mu` are the client's own.
 
         A value from the server replaces the client's own, and a scale multiplies it.
@@ -55,7 +55,7 @@ class LocalSettings:
             mu=float(next((config[key] for key in keys.mu_names if key in config), mu)),
         )
 
-    def apply(self, model: "torch.nn.Module", optimizer: "torch.optim.Optimizer") -> "ProximalTerm":
+    def apply(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> ProximalTerm:
         """Set the learning rate and return the proximal term. Load the global weights first.
 
         The fastest parameter group gets `lr`, and the others keep their ratio to it.

@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 _FACTOR, _SCHEDULED = "unbitrium_lr_factor", "unbitrium_scheduled_lr"
 
 # A model has one term of each kind, so a new one displaces what a failed round left behind.
-_watching: "weakref.WeakValueDictionary[tuple[type, int], GradientTerm]"
+_watching: weakref.WeakValueDictionary[tuple[type, int], GradientTerm]
 _watching = weakref.WeakValueDictionary()
 
 

@@ -21,7 +21,7 @@ class Federation:
     validation: Rows
 
     @classmethod
-    def of(cls, clients: Clients, settings: RunSettings) -> "Federation":
+    def of(cls, clients: Clients, settings: RunSettings) -> Federation:
         """Arrange a partition. Arms and references of one seed hold out the same rows."""
         rows, validation = clients.rows, np.zeros(0, np.int64)
         if settings.validation:

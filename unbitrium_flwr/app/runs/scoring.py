@@ -138,5 +138,5 @@ class Scorer:
 def _number(name: str, score: Any) -> float:
     try:
         return float(score)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise ValueError(f"the metric {name} must be one number, got {score!r}") from None

@@ -35,7 +35,7 @@ class Letter:
     state: RecordDict
 
     @classmethod
-    def read(cls, client: int, part: RecordDict) -> "Letter":
+    def read(cls, client: int, part: RecordDict) -> Letter:
         """Undo `HostedClients.letter`."""
         parts = unnest(part)
         place = cast(dict[str, int], parts["client"]["place"])

@@ -44,7 +44,7 @@ class Workplace:
         self._tensors: dict[str, torch.Tensor] = {}
 
     @classmethod
-    def of(cls, job: Job) -> "Workplace":
+    def of(cls, job: Job) -> Workplace:
         """Return the workplace on this worker's device."""
         return cls(job, choose_device(job.host.device, job.host.deterministic))
 

@@ -21,7 +21,7 @@ class Groups:
     allowed: Mask
 
     @classmethod
-    def from_alphas(cls, alphas: NDArray[np.float64], components: Ints) -> "Groups":
+    def from_alphas(cls, alphas: NDArray[np.float64], components: Ints) -> Groups:
         """Group the components that have clients by their zeros."""
         if alphas.all():
             return cls(np.zeros_like(components), np.ones((1, alphas.shape[1]), bool))

@@ -73,7 +73,7 @@ def is_untitled(title: str) -> bool:
     return title.startswith("#") and title[1:].isdecimal()
 
 
-def first_of(column: pd.Series, where: "pd.Series | np.ndarray") -> str:
+def first_of(column: pd.Series, where: pd.Series | np.ndarray) -> str:
     """Name the first cell that is marked, for a message."""
     marked = column[where]
     return f"{column.index.name} {marked.index[0]}, column {column.name!r}: {str(marked.iloc[0])!r}"

@@ -1,7 +1,7 @@
 """The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
 
 import inspect
-import sys
+from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -22,11 +22,7 @@ from unbitrium_flwr.strategies.screening import screen_evaluation
 from unbitrium_flwr.strategies.wrapper import Wrapper
 
 _STEPS = ("configure_train", "aggregate_train", "aggregate_evaluate")
-_LAZILY: dict[str, Any] = {}  # A subclass may annotate with names that only a type checker has.
-if sys.version_info >= (3, 14):
-    import annotationlib
-
-    _LAZILY["annotation_format"] = annotationlib.Format.FORWARDREF
+_LAZILY = Format.FORWARDREF  # A subclass may annotate with names that only a type checker has.
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 _Ask = Callable[[int, Result], bool]
@@ -250,7 +246,9 @@ class DriftStrategy(Wrapper, Strategy):
         """
         overridden = type(self.inner).start is not Strategy.start
         start = self.inner.start if overridden else super().start
-        call = inspect.signature(start, **_LAZILY).bind(grid, initial_arrays, *args, **kwargs)
+        call = inspect.signature(start, annotation_format=_LAZILY).bind(
+            grid, initial_arrays, *args, **kwargs
+        )
         call.apply_defaults()
         self._journal = journal = Journal(self, self._rounds)
         journal.last_stage = ON_CLIENTS

@@ -62,7 +62,7 @@ class Request:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Request":
+    def from_json(cls, text: str) -> Request:
         """Undo `to_json`."""
         values = json.loads(text)
         return cls(**{**values, "channel": Channel(**values["channel"])})

@@ -38,7 +38,7 @@ class SentModel:
     def encodes_like(self, tensors: Sequence[bytes]) -> bool:
         """Say whether the arrays have this model's very headers, which spares parsing them."""
         return list(map(len, tensors)) == self._lengths and all(
-            map(bytes.startswith, tensors, self._headers)
+            map(bytes.startswith, tensors, self._headers, strict=True)
         )
 
 

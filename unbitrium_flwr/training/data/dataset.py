@@ -60,7 +60,7 @@ class Dataset:
         test_clients: Any = None,
         *,
         targets: Targets = "auto",
-    ) -> "Dataset":
+    ) -> Dataset:
         """Check and convert two (inputs, labels) pairs of arrays or CPU tensors.
 
         Clients are given by any ids, one for each row.
@@ -80,7 +80,7 @@ class Dataset:
             data = data._with_classes(class_names)
         return data.with_targets(targets)._with_clients(train_clients, test_clients)
 
-    def with_targets(self, targets: Targets) -> "Dataset":
+    def with_targets(self, targets: Targets) -> Dataset:
         """Return the data with the labels that a task needs, or refuse."""
         if targets == "values":
             return replace(
@@ -139,7 +139,7 @@ class Dataset:
             for labels in (self.train_labels, self.test_labels)
         )
 
-    def _with_classes(self, names: list[str] | None) -> "Dataset":
+    def _with_classes(self, names: list[str] | None) -> Dataset:
         if self.train_labels.dtype.kind == "f":
             raise ValueError(
                 "the labels are real numbers, and classes must be integer class indices. "
@@ -156,7 +156,7 @@ class Dataset:
             )
         return replace(self, class_names=[str(name) for name in names or range(self.num_outputs)])
 
-    def _with_clients(self, train_ids: Any, test_ids: Any) -> "Dataset":
+    def _with_clients(self, train_ids: Any, test_ids: Any) -> Dataset:
         if train_ids is None:
             if test_ids is not None:
                 raise ValueError("test_clients needs train_clients")

@@ -1,7 +1,5 @@
 """How an algorithm changes local training. A server imports this file without torch."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:

@@ -59,7 +59,7 @@ class Metric:
     function: Callable[[Array, Array], float]
 
     @classmethod
-    def named(cls, name: str, code_dir: str) -> "Metric":
+    def named(cls, name: str, code_dir: str) -> Metric:
         """Find a built-in metric, or the user's `module:function`."""
         if name in METRICS:
             return cls(name, METRICS[name])

@@ -1,7 +1,5 @@
 """A task holds the loss and the metrics."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
