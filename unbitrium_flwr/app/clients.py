@@ -1,7 +1,6 @@
 """Split a data set among the clients."""
 
 import hashlib
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from unbitrium_flwr.app.settings import FLOWER_PARTITIONERS, RunSettings, suggestion
 from unbitrium_flwr.partitioning import MoDMSampler, parse_mixture
 from unbitrium_flwr.training.data import Dataset
+from unbitrium_flwr.training.imports import signature
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def flower_partitioner(settings: RunSettings) -> Any:
     from flwr_datasets import partitioner
 
     kind = getattr(partitioner, FLOWER_PARTITIONERS[settings.split])
-    accepted = inspect.signature(kind).parameters
+    accepted = signature(kind).parameters
     ours = {"num_partitions": settings.num_clients, "partition_by": "label", "seed": settings.seed}
     options = {key.replace("-", "_"): value for key, value in settings.partitioner_options.items()}
     open_keys = [key for key in accepted if key not in ours]
