@@ -1,4 +1,4 @@
-"""A stored run holds only the options that its user named, so these defaults are part of the format.
+"""A stored run holds only the options that its user named, so their defaults must stay.
 
 To change one, give stored runs its old value in `results/migrations.py`.
 """
@@ -29,5 +29,6 @@ def test_stored_runs_resume_with_the_options_that_they_began_with():
             option: parameter.default
             for part in (algorithm.server, *algorithm.rules)
             for option, parameter in signature(part).parameters.items()
+            if parameter.default is not parameter.empty
         }
         assert defaults == STORED.get(name, {}), name
