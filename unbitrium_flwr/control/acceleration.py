@@ -34,6 +34,7 @@ class Acceleration:
     overshoot: float = -0.6
     smoothing: float = 0.6  # of the velocity, as a share of the averaging weight
     noise_window: float = 0.1  # the share of all rounds over which privacy noise is averaged
+    crippled: float = 0.6  # as `assess` takes it; momentum makes up for a needless cut of the rate
 
     def step(
         self, pace: Pace, agreement: float | None, plain: bool | None, noise: float = 0.0

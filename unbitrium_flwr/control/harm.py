@@ -16,7 +16,7 @@ _GROWING = 1.2
 _LARGEST_FIRST_MODEL = 1e9
 _LOSS_BLOWN = 100  # times the worst loss of the good rounds
 # Shares of the weights that moved before. Healthy nets have lost nine tenths, but not at a stroke.
-_SAGGING, _CRIPPLED, _STROKE, _DEAD = 0.5, 1 / 3, 0.2, 0.03
+_SAGGING, CRIPPLED, _STROKE, _DEAD = 0.5, 1 / 3, 0.2, 0.03
 _MOST_SAGGING_ROUNDS = 4
 
 
@@ -86,8 +86,12 @@ def is_rough(norm: float, length: float, rough_edge: float) -> bool:
     return length > 0 and length >= rough_edge * norm
 
 
-def assess(state: Suspicion, move: Move, rough_edge: float) -> tuple[Suspicion, Finding]:
+def assess(
+    state: Suspicion, move: Move, rough_edge: float, crippled: float = CRIPPLED
+) -> tuple[Suspicion, Finding]:
     """Return the next state, and what the rounds up to this one show.
+
+    A network that has not learned is dead once only the share `crippled` of its weights still move.
 
     Examples
     --------
@@ -129,9 +133,9 @@ def assess(state: Suspicion, move: Move, rough_edge: float) -> tuple[Suspicion, 
     loss_blown = (excess or 0) >= _LOSS_BLOWN and (jump >= 2 or state.blown_loss is not None)
     loss_stuck = loss_blown and (move.loss or 0) >= (state.blown_loss or math.inf) / 2
 
-    alive = _alive_share(state, move) if holding else 1.0
+    alive = _alive_share(state, move, max(_SAGGING, crippled)) if holding else 1.0
     unlearned = (excess or 0) >= 0.5
-    dying = alive <= max(_DEAD, _STROKE * state.alive, _CRIPPLED * unlearned)
+    dying = alive <= max(_DEAD, _STROKE * state.alive, crippled * unlearned)
     sagging = dying or (alive < _SAGGING and state.sagging < _MOST_SAGGING_ROUNDS)
     blown_up = exploding or runaway or loss_blown or alive <= _DEAD
     older = holding and (rising > 1 or sagging or (blown_up and state.blown_up))
@@ -167,7 +171,7 @@ def _ratio(value: float, unit: float) -> float:
     return value / unit if unit else 1.0
 
 
-def _alive_share(state: Suspicion, move: Move) -> float:
+def _alive_share(state: Suspicion, move: Move, noticeable: float) -> float:
     """Return the share of the weights that moved from the held model, and still move.
 
     A dead unit stops the matrices on both of its sides, whereas an embedding is one matrix that
@@ -176,7 +180,7 @@ def _alive_share(state: Suspicion, move: Move) -> float:
     if len(state.moving) != len(move.moving):
         return 1.0
     pairs = list(zip(move.moving, state.moving, strict=True))
-    if sum(now < _SAGGING * before for now, before in pairs) < 2:
+    if sum(now < noticeable * before for now, before in pairs) < 2:
         return 1.0
     expected = sum(before for now, before in pairs if now)
     return _ratio(sum(move.moving), expected * min(1, move.examples / state.examples) or 1.0)

@@ -1,27 +1,27 @@
 """What becomes of a round: the steps for harm, the controller and the pace, chained."""
 
+import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from typing import Any
 
 from unbitrium_flwr.control.acceleration import Pace
 from unbitrium_flwr.control.controller import ControlState, DriftController
-from unbitrium_flwr.control.harm import Finding, Move, Suspicion, assess
+from unbitrium_flwr.control.harm import CRIPPLED, Finding, Move, Suspicion, assess
 from unbitrium_flwr.control.policy import Decision, Signal
 
 _STRIKES_TO_STOP = 3
 
 
-class Fate(Enum):
+class Fate(enum.Enum):
     """What happens to a round's result."""
 
-    KEPT = auto()
-    WITHHELD = auto()  # training goes on from it, but users get the last good model
-    DISCARDED = auto()
-    UNDONE = auto()  # training goes back to the last good model
-    STOPPED = auto()
+    KEPT = enum.auto()
+    WITHHELD = enum.auto()  # training goes on from it, but users get the last good model
+    DISCARDED = enum.auto()
+    UNDONE = enum.auto()  # training goes back to the last good model
+    STOPPED = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Judge:
 
     def decide(self, memory: Memory, seen: Observation) -> tuple[Memory, Verdict]:
         """Return the memory after a round, and the verdict on it."""
-        move = seen.move
+        move, auto = seen.move, self.controller and self.controller.acceleration
         # Without a controller that still tries, the sound replies make a model however few.
         trying = self.controller is not None and not memory.control.gave_up
         if move is None and seen.signal.diverged_share > (0.5 if trying else 1 - 1e-9):
@@ -100,7 +100,8 @@ class Judge:
         suspicion = memory.suspicion
         finding = Finding(holds_older=suspicion.held_norm is not None)
         if move is not None:
-            suspicion, finding = assess(suspicion, move, rough_edge=seen.signal.edges[1])
+            crippled = auto.crippled if auto and trying and seen.confirmed else CRIPPLED
+            suspicion, finding = assess(suspicion, move, seen.signal.edges[1], crippled)
 
         control, signal = memory.control, _signal(seen, move, finding) if self.controller else None
         if self.controller and signal:
@@ -116,8 +117,8 @@ class Judge:
             fate = Fate.STOPPED
         elif self.stops and suspicion.blown_up:
             fate, pace = Fate.WITHHELD, Pace()
-        elif self.controller and self.controller.acceleration and seen.move:
-            pace = self.controller.acceleration.step(pace, seen.agreement, seen.plain, seen.noise)
+        elif auto and seen.move:
+            pace = auto.step(pace, seen.agreement, seen.plain, seen.noise)
         return Memory(suspicion, control, pace), Verdict(fate, finding, signal)
 
 
