@@ -10,6 +10,9 @@ from tests.control.federation import Federation
 from tests.in_process import results, run_app, series
 from tests.strategies.harness import Client, bits
 from unbitrium_flwr import DriftController
+from unbitrium_flwr.control import Signal
+from unbitrium_flwr.control.harm import Move
+from unbitrium_flwr.control.verdict import Fate, Judge, Memory, Observation
 from unbitrium_flwr.results.store import RunStore
 from unbitrium_flwr.study import load_rounds
 
@@ -117,3 +120,23 @@ def test_a_real_network_that_dies_is_rescued_and_resumes_exactly(tmp_path, monke
         lenet("broken", controller="default")
     assert load_rounds(tmp_path / "broken")["round"].max() == 1
     assert results(lenet("broken", controller="default")) == results(steered)
+
+
+@pytest.mark.parametrize(
+    ("controller", "confirmed", "loss", "fate"),
+    [
+        (DriftController.auto(), True, 1.5, Fate.UNDONE),
+        (DriftController.auto(), True, 0.5, Fate.KEPT),
+        (DriftController.auto(), False, 1.5, Fate.KEPT),
+        (DriftController(), True, 1.5, Fate.KEPT),
+    ],
+)
+def test_only_auto_rescues_a_half_dead_network_and_only_if_it_can_help(
+    controller, confirmed, loss, fate
+):
+    judge, memory = Judge(controller, stops=True), Memory()
+    for moving, reported in ((100, 2.0), (55, loss)):
+        move = Move(norm=1, length=0.3, new_norm=1, moving=(moving, moving), loss=reported)
+        seen = Observation(signal=Signal(drift=0.4), confirmed=confirmed, move=move)
+        memory, verdict = judge.decide(memory, seen)
+    assert verdict.fate is fate
