@@ -33,6 +33,13 @@ from torch import nn
 def build(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.Dropout(0.1), nn.Linear(16, classes))
 """
+FAILS_ON_RAY = """
+import ray
+from torch import nn
+def build(shape, classes):
+    assert not ray.is_initialized(), "only in a worker"
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, classes))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -162,10 +169,11 @@ def test_a_study_runs_through_the_users_superlink_and_names_a_failure(flower, co
     assert exit_status(flower) == 0, flower.log("run")
     assert all_results(flower.folder / "out") == unbroken
 
-    (flower.folder / "bad.toml").write_text("dataset = 'synthetic:1,1'\nmodel = 'lenet'")
+    (flower.folder / "fails_on_ray.py").write_text(FAILS_ON_RAY)
+    (flower.folder / "bad.toml").write_text("model = 'fails_on_ray:build'")
     study(flower, "bad.toml", "--superlink", "test", out="bad")
     assert exit_status(flower) == 1
-    assert re.match(r"error: A client failed: .*lenet needs images", flower.log("run"))
+    assert re.search(r"(?s)error: A client failed: .*only in a worker", flower.log("run"))
 
 
 def test_the_quickstart_is_a_good_guest(flower):
