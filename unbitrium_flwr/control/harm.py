@@ -133,7 +133,8 @@ def assess(
     loss_blown = (excess or 0) >= _LOSS_BLOWN and (jump >= 2 or state.blown_loss is not None)
     loss_stuck = loss_blown and (move.loss or 0) >= (state.blown_loss or math.inf) / 2
 
-    alive = _alive_share(state, move, max(_SAGGING, crippled)) if holding else 1.0
+    noticeable = max(_SAGGING, 1.25 * crippled)  # A small last matrix loses less than the rest.
+    alive = _alive_share(state, move, noticeable) if holding else 1.0
     unlearned = (excess or 0) >= 0.5
     dying = alive <= max(_DEAD, _STROKE * state.alive, crippled * unlearned)
     sagging = dying or (alive < _SAGGING and state.sagging < _MOST_SAGGING_ROUNDS)
