@@ -123,20 +123,23 @@ def test_a_real_network_that_dies_is_rescued_and_resumes_exactly(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    ("controller", "confirmed", "loss", "fate"),
+    ("controller", "confirmed", "loss", "agreement", "fate"),
     [
-        (DriftController.auto(), True, 1.5, Fate.UNDONE),
-        (DriftController.auto(), True, 0.5, Fate.KEPT),
-        (DriftController.auto(), False, 1.5, Fate.KEPT),
-        (DriftController(), True, 1.5, Fate.KEPT),
+        (DriftController.auto(), True, 1.5, 0.1, Fate.UNDONE),
+        (DriftController.auto(), True, 1.5, 0.9, Fate.KEPT),
+        (DriftController.auto(), True, 0.5, 0.1, Fate.KEPT),
+        (DriftController.auto(), False, 1.5, 0.1, Fate.KEPT),
+        (DriftController(), True, 1.5, 0.1, Fate.KEPT),
     ],
 )
 def test_only_auto_rescues_a_half_dead_network_and_only_if_it_can_help(
-    controller, confirmed, loss, fate
+    controller, confirmed, loss, agreement, fate
 ):
     judge, memory = Judge(controller, stops=True), Memory()
     for moving, reported in ((100, 2.0), (55, loss)):
         move = Move(norm=1, length=0.3, new_norm=1, moving=(moving, moving), loss=reported)
-        seen = Observation(signal=Signal(drift=0.4), confirmed=confirmed, move=move)
+        seen = Observation(
+            signal=Signal(drift=0.4), confirmed=confirmed, move=move, agreement=agreement
+        )
         memory, verdict = judge.decide(memory, seen)
     assert verdict.fate is fate

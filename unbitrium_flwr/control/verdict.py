@@ -100,7 +100,9 @@ class Judge:
         suspicion = memory.suspicion
         finding = Finding(holds_older=suspicion.held_norm is not None)
         if move is not None:
-            crippled = auto.crippled if auto and trying and seen.confirmed else CRIPPLED
+            crippled = CRIPPLED
+            if auto and trying and seen.confirmed and (seen.agreement or 1) < auto.steady:
+                crippled = auto.crippled
             suspicion, finding = assess(suspicion, move, seen.signal.edges[1], crippled)
 
         control, signal = memory.control, _signal(seen, move, finding) if self.controller else None
