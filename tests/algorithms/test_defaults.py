@@ -3,9 +3,9 @@
 To change one, give stored runs its old value in `results/migrations.py`.
 """
 
+from unbitrium_flwr._signature import signature
 from unbitrium_flwr.algorithms import TITLES
 from unbitrium_flwr.algorithms.parts import Algorithm
-from unbitrium_flwr.training.imports import signature
 
 ADAPTIVE = {"eta": 0.01, "beta_1": 0.9, "beta_2": 0.99, "tau": 0.001}
 STORED = {

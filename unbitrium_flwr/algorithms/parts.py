@@ -8,8 +8,9 @@ from typing import Any
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import Strategy
 
+from unbitrium_flwr._signature import signature
 from unbitrium_flwr.algorithms import TITLES
-from unbitrium_flwr.training.imports import import_function, signature
+from unbitrium_flwr.training.imports import import_function
 from unbitrium_flwr.training.local.rule import ClientRule
 
 # These need nothing of the server, so they go with any.

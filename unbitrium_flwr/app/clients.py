@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unbitrium_flwr._signature import signature
 from unbitrium_flwr.app.settings import FLOWER_PARTITIONERS, RunSettings, suggestion
 from unbitrium_flwr.partitioning import MoDMSampler, parse_mixture
 from unbitrium_flwr.training.data import Dataset
-from unbitrium_flwr.training.imports import signature
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """What becomes of a round: the steps for harm, the controller and the pace, chained."""
 
-import enum
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from unbitrium_flwr.control.acceleration import Pace
@@ -14,14 +14,14 @@ from unbitrium_flwr.control.policy import Decision, Signal
 _STRIKES_TO_STOP = 3
 
 
-class Fate(enum.Enum):
+class Fate(Enum):
     """What happens to a round's result."""
 
-    KEPT = enum.auto()
-    WITHHELD = enum.auto()  # training goes on from it, but users get the last good model
-    DISCARDED = enum.auto()
-    UNDONE = enum.auto()  # training goes back to the last good model
-    STOPPED = enum.auto()
+    KEPT = auto()
+    WITHHELD = auto()  # training goes on from it, but users get the last good model
+    DISCARDED = auto()
+    UNDONE = auto()  # training goes back to the last good model
+    STOPPED = auto()
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,13 @@ class Judge:
 
     def refuses(self, memory: Memory, seen: Observation) -> bool:
         """Say whether a round is discarded whatever its result, and so need not be aggregated."""
+        if self.controller is None:
+            return False
         return self.decide(memory, seen)[1].fate in (Fate.DISCARDED, Fate.UNDONE)
 
     def decide(self, memory: Memory, seen: Observation) -> tuple[Memory, Verdict]:
         """Return the memory after a round, and the verdict on it."""
-        move, auto = seen.move, self.controller and self.controller.acceleration
+        move, pacer = seen.move, self.controller and self.controller.acceleration
         # Without a controller that still tries, the sound replies make a model however few.
         trying = self.controller is not None and not memory.control.gave_up
         if move is None and seen.signal.diverged_share > (0.5 if trying else 1 - 1e-9):
@@ -101,8 +103,8 @@ class Judge:
         finding = Finding(holds_older=suspicion.held_norm is not None)
         if move is not None:
             crippled = CRIPPLED
-            if auto and trying and seen.confirmed and (seen.agreement or 1) < auto.steady:
-                crippled = auto.crippled
+            if pacer and trying and seen.confirmed and (seen.agreement or 1) < pacer.steady:
+                crippled = pacer.crippled
             suspicion, finding = assess(suspicion, move, seen.signal.edges[1], crippled)
 
         control, signal = memory.control, _signal(seen, move, finding) if self.controller else None
@@ -119,8 +121,8 @@ class Judge:
             fate = Fate.STOPPED
         elif self.stops and suspicion.blown_up:
             fate, pace = Fate.WITHHELD, Pace()
-        elif auto and seen.move:
-            pace = auto.step(pace, seen.agreement, seen.plain, seen.noise)
+        elif pacer and seen.move:
+            pace = pacer.step(pace, seen.agreement, seen.plain, seen.noise)
         return Memory(suspicion, control, pace), Verdict(fate, finding, signal)
 
 

@@ -1,9 +1,7 @@
-"""Find a user's own code by its `module:name` path, and see what it takes."""
+"""Find a user's own code by its `module:name` path."""
 
 import importlib
-import inspect
 import sys
-from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +15,3 @@ def import_function(path: str, folder: str) -> Callable[..., Any]:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {path!r} from {folder or '.'}: {error}") from error
-
-
-def signature(function: Callable[..., Any]) -> inspect.Signature:
-    """Return the signature, even if an annotation names what only a type checker imports."""
-    return inspect.signature(function, annotation_format=Format.FORWARDREF)

@@ -1,7 +1,5 @@
 """The wrapper for Flower's Message API, `flwr.serverapp.strategy`."""
 
-import inspect
-from annotationlib import Format
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -11,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
+from unbitrium_flwr._signature import signature
 from unbitrium_flwr.strategies.flower import privacy, records
 from unbitrium_flwr.strategies.flower.classes import Inner
 from unbitrium_flwr.strategies.flower.message_inbox import MessageInbox
@@ -22,7 +21,6 @@ from unbitrium_flwr.strategies.screening import screen_evaluation
 from unbitrium_flwr.strategies.wrapper import Wrapper
 
 _STEPS = ("configure_train", "aggregate_train", "aggregate_evaluate")
-_LAZILY = Format.FORWARDREF  # A subclass may annotate with names that only a type checker has.
 
 _Evaluate = Callable[[int, ArrayRecord], MetricRecord | None]
 _Ask = Callable[[int, Result], bool]
@@ -246,9 +244,7 @@ class DriftStrategy(Wrapper, Strategy):
         """
         overridden = type(self.inner).start is not Strategy.start
         start = self.inner.start if overridden else super().start
-        call = inspect.signature(start, annotation_format=_LAZILY).bind(
-            grid, initial_arrays, *args, **kwargs
-        )
+        call = signature(start).bind(grid, initial_arrays, *args, **kwargs)
         call.apply_defaults()
         self._journal = journal = Journal(self, self._rounds)
         journal.last_stage = ON_CLIENTS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unbitrium_flwr.training.imports import signature
+from unbitrium_flwr._signature import signature
 
 
 def call_model(

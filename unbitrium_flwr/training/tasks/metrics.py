@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unbitrium_flwr.training.imports import import_function, signature
+from unbitrium_flwr._signature import signature
+from unbitrium_flwr.training.imports import import_function
 from unbitrium_flwr.training.tasks.task import Array
 
 
